@@ -1,0 +1,150 @@
+"""A distribution with a constant density on each bin. Leading axes are batch axes."""
+
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from ppd_icl.distributions import Mixture, Normal
+
+
+def equal_edges(low: Array | float, high: Array | float, bins: int) -> Array:
+    """The C + 1 edges that cut (low, high] into equal bins."""
+    return jnp.linspace(low, high, bins + 1)
+
+
+def midpoints(edges: Array) -> Array:
+    return (edges[..., 1:] + edges[..., :-1]) / 2
+
+
+def _take(values: Array, index: Array) -> Array:
+    values = jnp.broadcast_to(values, (*index.shape, values.shape[-1]))
+    return jnp.take_along_axis(values, index[..., None], -1)[..., 0]
+
+
+@struct.dataclass
+class Binned:
+    """Probabilities on the bins (edges[c], edges[c + 1]].
+
+    Attributes:
+      edges: increasing, [C + 1].
+      log_probabilities: [..., C], summing to 1 over the bins.
+      outside: [...], the mass that the distribution had beyond the edges before
+        it was cut to them. Every summary below describes the cut distribution,
+        so none is to be trusted unless this is small.
+    """
+
+    edges: Any
+    log_probabilities: Any
+    outside: Any = 0.0
+
+    @property
+    def probabilities(self) -> Array:
+        return jnp.exp(self.log_probabilities)
+
+    @property
+    def _edges(self) -> Array:
+        return jnp.expand_dims(self.edges, range(self.log_probabilities.ndim - 1))
+
+    @property
+    def _widths(self) -> Array:
+        return jnp.diff(self._edges)
+
+    @property
+    def mean(self) -> Array:
+        return jnp.sum(self.probabilities * midpoints(self._edges), -1)
+
+    @property
+    def variance(self) -> Array:
+        offset = midpoints(self._edges) - self.mean[..., None]
+        return jnp.sum(self.probabilities * (offset**2 + self._widths**2 / 12), -1)
+
+    def mgf(self, t: Array | float) -> Array:
+        """E exp(tY), for t ≠ 0."""
+        within = jnp.expm1(t * self._widths) / (t * self._widths)
+        return jnp.sum(
+            jnp.exp(self.log_probabilities + t * self._edges[..., :-1]) * within, -1
+        )
+
+    def _batched(self, y: Array | float) -> Array:
+        batch = self.log_probabilities.shape[:-1]
+        return jnp.broadcast_to(y, jnp.broadcast_shapes(jnp.shape(y), batch))
+
+    def _share_below(self, y: Array | float) -> Array:
+        """How much of each bin lies at or below y."""
+        offset = self._batched(y)[..., None] - self._edges[..., :-1]
+        return jnp.clip(offset / self._widths, 0, 1)
+
+    def log_probability(self, y: Array | float) -> Array:
+        """Of the bin that holds y; the end bins take what lies beyond them."""
+        index = jnp.searchsorted(self.edges[1:-1], self._batched(y))
+        return _take(self.log_probabilities, index)
+
+    def log_density(self, y: Array | float) -> Array:
+        """−inf outside the edges."""
+        y = self._batched(y)
+        width = jnp.diff(self.edges)[jnp.searchsorted(self.edges[1:-1], y)]
+        inside = (y > self.edges[0]) & (y <= self.edges[-1])
+        return jnp.where(inside, self.log_probability(y) - jnp.log(width), -jnp.inf)
+
+    def cdf(self, y: Array | float) -> Array:
+        return jnp.sum(self.probabilities * self._share_below(y), -1)
+
+    def survival(self, y: Array | float) -> Array:
+        return jnp.sum(self.probabilities * (1 - self._share_below(y)), -1)
+
+    def quantile(self, level: Array | float) -> Array:
+        """The least y in the support with cdf(y) ≥ level."""
+        p = self.probabilities
+        upper = jnp.cumsum(p, -1)
+        # The sum may round to just under 1, and level 1 must still find a bin.
+        level = self._batched(level) * upper[..., -1]
+        index = jnp.argmax((upper >= level[..., None]) & (p > 0), -1)
+        short = (_take(upper, index) - level) / _take(p, index)
+        width = jnp.diff(self.edges)[index]
+        return self.edges[index + 1] - jnp.minimum(short, 1) * width
+
+    def sample(self, key: Array, count: int) -> Array:
+        """[count, ...] independent draws."""
+        p = self.log_probabilities
+        levels = jax.random.uniform(key, (count, *p.shape[:-1]), p.dtype)
+        return jax.vmap(self.quantile)(levels)
+
+    def crps(self, y: Array | float) -> Array:
+        """∫ (F(t) − 1[t ≥ y])² dt, exactly: F is linear on each bin."""
+        y, p, share = self._batched(y), self.probabilities, self._share_below(y)
+        right = jnp.cumsum(p, -1)
+        left = right - p
+        split = left + share * p
+
+        def mean_square(a: Array, b: Array) -> Array:
+            return (a * a + a * b + b * b) / 3
+
+        below = share * mean_square(left, split)
+        above = (1 - share) * mean_square(1 - split, 1 - right)
+        beyond = jnp.abs(y - jnp.clip(y, self.edges[0], self.edges[-1]))
+        return jnp.sum(self._widths * (below + above), -1) + beyond
+
+
+def mass_outside(distribution: Normal | Mixture, edges: Array) -> Array:
+    low, high = (jnp.full_like(distribution.mean, edge) for edge in edges[[0, -1],])
+    return distribution.cdf(low) + distribution.survival(high)
+
+
+def integrate(distribution: Normal | Mixture, edges: Array) -> Binned:
+    """The exact bin probabilities of a distribution truncated to the edges."""
+    chex.assert_rank(edges, 1)
+    mixture = distribution.as_mixture()
+    mean, sd = mixture.parts.mean[..., None], mixture.parts.sd[..., None]
+    z = (jnp.expand_dims(edges, range(mean.ndim - 1)) - mean) / sd
+    # Differences of the nearer tail keep their digits on both sides of the mean.
+    tail = jax.scipy.special.ndtr(-jnp.abs(z))
+    left, right = tail[..., :-1], tail[..., 1:]
+    straddles = (z[..., :-1] < 0) & (z[..., 1:] > 0)
+    mass = jnp.where(straddles, 1 - left - right, jnp.abs(right - left))
+    mass = jnp.sum(mixture.weights[..., None] * mass, -2)
+    log_probabilities = jnp.log(mass / mass.sum(-1, keepdims=True))
+    return Binned(edges, log_probabilities, mass_outside(distribution, edges))

@@ -1,0 +1,1 @@
+"""The closed-form Gaussian process: posterior, priors, hyperparameter fit."""

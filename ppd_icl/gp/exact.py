@@ -1,0 +1,66 @@
+"""The closed-form posterior predictive distribution (PPD): every model's oracle.
+
+With A = G + σ²I:  μ = kᵀA⁻¹y  and  τ = k** + σ² − kᵀA⁻¹k.
+
+Like JAX's Cholesky factorisation, these functions give NaN when A is not
+positive definite to working precision. No jitter is added.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+
+from ppd_icl.distributions import Mixture, Normal, mix
+from ppd_icl.kernels import GP, matmul
+from ppd_icl.tasks import Context
+
+
+def system(gp: GP, context: Context) -> Array:
+    """A = G + σ²I, with rows of the identity for padding."""
+    gram = gp.covariance(context.x, context.x)
+    eye = jnp.eye(len(gram), dtype=gram.dtype)
+    a = gram + gp.noise**2 * eye
+    if context.mask is None:
+        return a
+    return jnp.where(context.mask[:, None] & context.mask[None, :], a, eye)
+
+
+def factorize(gp: GP, context: Context) -> tuple[Array, Array]:
+    """The Cholesky factor L of A, and the whitened labels L⁻¹y."""
+    context = context.cleaned()
+    factor = jnp.linalg.cholesky(system(gp, context), symmetrize_input=False)
+    return factor, solve_triangular(factor, context.y, lower=True)
+
+
+def condition(
+    gp: GP, context: Context, factor: Array, whitened: Array, queries: Array
+) -> Normal:
+    """The PPD at each query, from the results of `factorize`."""
+    k = context.masked(gp.covariance(queries, context.cleaned().x))
+    v = solve_triangular(factor, k.T, lower=True)
+    return Normal(matmul(whitened, v), gp.variance(queries) - jnp.sum(v**2, 0))
+
+
+@jax.jit
+def posterior(gp: GP, context: Context, queries: Array) -> Normal:
+    """The PPD at each row of `queries`; its variance includes the noise."""
+    return condition(gp, context, *factorize(gp, context), queries)
+
+
+@jax.jit
+def log_marginal_likelihood(gp: GP, context: Context) -> Array:
+    """log p(y) = −½ yᵀA⁻¹y − ½ log det A − (n/2) log 2π."""
+    factor, whitened = factorize(gp, context)
+    terms = -0.5 * whitened**2 - jnp.log(jnp.diag(factor)) - 0.5 * jnp.log(2 * jnp.pi)
+    return jnp.sum(context.masked(terms))
+
+
+@jax.jit
+def mixture_posterior(settings: GP, context: Context, queries: Array) -> Mixture:
+    """The PPD under a uniform prior on the settings, stacked on a leading axis."""
+
+    def under(gp: GP) -> tuple[Array, Normal]:
+        return log_marginal_likelihood(gp, context), posterior(gp, context, queries)
+
+    return mix(*jax.lax.map(under, settings))

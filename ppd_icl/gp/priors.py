@@ -1,0 +1,178 @@
+"""Priors over tasks, sampled on the device.
+
+A prior is one function `(key, d) -> GP`. It may ignore the key, or use it to
+draw the hyperparameters of each task.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy import optimize, special
+
+from ppd_icl import kernels, naming
+from ppd_icl.errors import require
+from ppd_icl.gp import exact
+from ppd_icl.kernels import GP
+from ppd_icl.tasks import Context, Task
+
+Prior = Callable[[Array, int], GP]
+
+# Folded into every seed, so no two uses of one seed share a task.
+TRAINING, VALIDATION, EVALUATION, INITIALISATION = range(4)
+
+
+def stream(seed: int | Array, purpose: int) -> Array:
+    return jax.random.fold_in(jax.random.key(seed), purpose)
+
+
+def blr(key: Array, d: int) -> GP:
+    """Bayesian linear regression; thirds of the weights have variance 2, 1, 0.4."""
+    index = np.arange(d)
+    variance = np.select([index < d // 3, index < 2 * d // 3], [2.0, 1.0], 0.4)
+    return GP(jnp.asarray(variance**-0.5), kernel=kernels.linear)
+
+
+def rbf(key: Array, d: int) -> GP:
+    return GP(jnp.full(d, 0.8))
+
+
+def matern32(key: Array, d: int) -> GP:
+    return GP(jnp.full(d, 0.8), kernel=kernels.matern32)
+
+
+def matern52(key: Array, d: int) -> GP:
+    return GP(jnp.full(d, 0.8), kernel=kernels.matern52)
+
+
+def grid(gp: GP, lengthscales: Sequence[Any], noises: Sequence[float]) -> GP:
+    """`gp` with every pair of a lengthscale and a noise, on a leading axis."""
+    settings = [
+        dataclasses.replace(gp, lengthscale=jnp.ones_like(gp.scales) * ell, noise=sigma)
+        for ell, sigma in itertools.product(lengthscales, noises)
+    ]
+    return jax.tree.map(lambda *leaves: jnp.array(leaves), *settings)
+
+
+def mixture_settings(d: int) -> GP:
+    return grid(GP(jnp.ones(d)), (0.4, 0.8, 1.2), (0.1, 0.2, 0.3))
+
+
+def mixture(key: Array, d: int) -> GP:
+    """RBF, with one of `mixture_settings` drawn for each task."""
+    settings = mixture_settings(d)
+    index = jax.random.randint(key, (), 0, len(settings.noise))
+    return jax.tree.map(lambda leaf: leaf[index], settings)
+
+
+PRIORS = {f.__name__: f for f in (blr, rbf, matern32, matern52, mixture)}
+INPUTS = ("normal", "uniform", "unit_norm")
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskDistribution:
+    """A prior, a law of the inputs, and hyperparameters that replace the prior's."""
+
+    prior: str | Prior = "rbf"
+    d: int = 8
+    inputs: str = "normal"
+    kernel: str | kernels.Kernel | None = None
+    lengthscale: tuple[float, ...] | None = None
+    amplitude: float | None = None
+    noise: float | None = None
+
+    def __post_init__(self) -> None:
+        naming.resolve(self.prior, PRIORS, "prior")
+        kernels.get(self.kernel or "rbf")
+        require(self.d >= 1, f"d is {self.d}; use at least 1 feature")
+        require(
+            self.inputs in INPUTS,
+            f"unknown inputs {self.inputs!r}; use {', '.join(INPUTS)}",
+        )
+        require(
+            self.lengthscale is None or len(self.lengthscale) in (1, self.d),
+            f"give one lengthscale, or one for each of the {self.d} features",
+        )
+        for name, value in self._replaced.items():
+            require(
+                np.all(np.isfinite(value) & np.greater(value, 0)),
+                f"{name} is {value}; use a positive number",
+            )
+        require(
+            self.prior != "mixture" or not (self._replaced or self.kernel),
+            "the mixture prior draws its own hyperparameters; leave them out",
+        )
+
+    @property
+    def _replaced(self) -> dict[str, Any]:
+        given = {k: getattr(self, k) for k in ("lengthscale", "amplitude", "noise")}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def draw_gp(self, key: Array) -> GP:
+        gp = naming.resolve(self.prior, PRIORS, "prior")(key, self.d)
+        gp = dataclasses.replace(gp, **self._replaced)
+        return GP(
+            jnp.broadcast_to(jnp.asarray(gp.lengthscale, float), (self.d,)),
+            jnp.asarray(gp.amplitude, float),
+            jnp.asarray(gp.noise, float),
+            kernels.get(self.kernel or gp.kernel),
+        )
+
+    def to_inputs(self, z: Array) -> Array:
+        """Rows of standard normals, [n, d], as rows of this law's inputs."""
+        if self.inputs == "unit_norm":
+            return z / jnp.linalg.norm(z, axis=1, keepdims=True)
+        uniform = self.inputs == "uniform"
+        return (jax.scipy.special.erf(z / 2**0.5) if uniform else z) / self.d**0.5
+
+    def sample(
+        self, key: Array, size: int, queries: int, n: Array | None = None
+    ) -> Task:
+        """One task with `size` rows, of which the first n are real.
+
+        The labels are y = Lε, so the factor that draws them also gives the PPD.
+        Each query's label is drawn from its own PPD, apart from the others'.
+        """
+        gp_key, row_key = jax.random.split(key)
+        gp = self.draw_gp(gp_key)
+        # One draw, since each costs a second to compile. The context comes last,
+        # so padding it changes no real row.
+        z = jax.random.normal(row_key, (queries + size, self.d + 1))
+        x_query, x = jnp.split(self.to_inputs(z[:, 1:]), [queries])
+        mask = None if n is None else jnp.arange(size) < n
+        white = Context(x, z[queries:, 0], mask).cleaned()
+        factor, _ = exact.factorize(gp, white)
+        truth = exact.condition(gp, white, factor, white.y, x_query)
+        targets = truth.mean + truth.sd * z[:queries, 0]
+        context = Context(white.x, kernels.matmul(factor, white.y), mask)
+        return Task(context, x_query, targets, truth)
+
+    def typical_gp(self) -> GP:
+        """The median of each hyperparameter: what a construction is built for."""
+        return jax.tree.map(lambda leaf: np.median(leaf, 0), _survey(self)[0])
+
+    def label_limit(self) -> float:
+        """The 99.9% quantile of y under the prior; the bins span ± this."""
+        sd = np.sqrt(_survey(self)[1].astype(np.float64))
+        return optimize.brentq(
+            lambda y: special.ndtr(y / sd).mean() - 0.999, 0, 4 * sd.max()
+        )
+
+
+@functools.cache
+def _survey(tasks: TaskDistribution) -> tuple[GP, np.ndarray]:
+    """Many draws of the hyperparameters, and of the prior variance of y."""
+
+    def draw(seed: Array, z: Array) -> tuple[GP, Array]:
+        gp = tasks.draw_gp(jax.random.key(seed))
+        return gp, gp.variance(tasks.to_inputs(z))
+
+    z = np.random.default_rng(0).standard_normal((1023, 32, tasks.d))
+    with jax.core.eval_context():  # Numbers, even when called under `jit`.
+        return jax.device_get(jax.jit(jax.vmap(draw))(np.arange(len(z)), z))

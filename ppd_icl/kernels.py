@@ -1,0 +1,135 @@
+"""Kernels, and the hyperparameters of a Gaussian process.
+
+A kernel is one function from features [n, d] and [m, d], already divided by
+their lengthscales, to the [n, m] matrix at amplitude 1.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from ppd_icl import naming
+
+Kernel = Callable[[Array, Array], Array]
+
+# With more features, distances come from a matmul: it is 2 to 3 times as fast,
+# and has an absolute error of about eps · ‖x‖².
+EXACT_FEATURES = 3
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b` in full precision; accelerators default to fewer bits."""
+    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+@jax.custom_jvp
+def squared_distance(x: Array, y: Array) -> Array:
+    """‖x_i − y_j‖²."""
+    chex.assert_rank([x, y], 2)
+    chex.assert_equal_shape_suffix([x, y], 1)
+    if x.shape[1] <= EXACT_FEATURES or len(x) == len(y) == 1:
+        # Differences do not cancel, and their sum fuses into one pass.
+        terms = [(u[:, None] - v[None, :]) ** 2 for u, v in zip(x.T, y.T, strict=True)]
+        return sum(terms[1:], terms[0])
+    x2, y2 = (jnp.sum(u**2, 1, keepdims=True) for u in (x, y))
+    left = jnp.hstack([-2 * x, x2, jnp.ones_like(x2)])
+    return matmul(left, jnp.hstack([y, jnp.ones_like(y2), y2]).T)
+
+
+@squared_distance.defjvp
+def _squared_distance_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    """(x − y)·(dx − dy) as matmuls, which transpose into cheap gradients."""
+    (x, y), (dx, dy) = primals, tangents
+
+    def moved(u: Array, du: Array) -> Array:
+        return 2 * jnp.hstack([du, jnp.sum(u * du, 1, keepdims=True)])
+
+    def fixed(u: Array) -> Array:
+        return jnp.hstack([-u, jnp.ones_like(u[:, :1])])
+
+    tangent = matmul(moved(x, dx), fixed(y).T) + matmul(fixed(x), moved(y, dy).T)
+    return squared_distance(x, y), tangent
+
+
+def _distance(x: Array, y: Array) -> Array:
+    r2 = squared_distance(x, y)
+    # The square root has no derivative at 0, where the Matérn kernels' is 0.
+    return jnp.where(r2 > 0, jnp.sqrt(jnp.where(r2 > 0, r2, 1)), 0)
+
+
+def linear(x: Array, y: Array) -> Array:
+    """Bayesian linear regression, with prior variance 1/ℓ² on each weight."""
+    return matmul(x, y.T)
+
+
+def rbf(x: Array, y: Array) -> Array:
+    return jnp.exp(-0.5 * squared_distance(x, y))
+
+
+def matern32(x: Array, y: Array) -> Array:
+    r = 3**0.5 * _distance(x, y)
+    return (1 + r) * jnp.exp(-r)
+
+
+def matern52(x: Array, y: Array) -> Array:
+    r = 5**0.5 * _distance(x, y)
+    return (1 + r + r**2 / 3) * jnp.exp(-r)
+
+
+def exponential(x: Array, y: Array) -> Array:
+    """The score of softmax attention: RBF times a constant on a sphere."""
+    return jnp.exp(matmul(x, y.T))
+
+
+KERNELS = {"linear": linear, "rbf": rbf, "matern32": matern32, "matern52": matern52}
+
+
+def get(kernel: str | Kernel) -> Kernel:
+    return naming.resolve(kernel, KERNELS, "kernel")
+
+
+def is_positive(kernel: Kernel) -> bool:
+    """Whether every value is known to be ≥ 0."""
+    return kernel in (rbf, matern32, matern52, exponential)
+
+
+def diagonal(kernel: Kernel, x: Array) -> Array:
+    """κ(x_i, x_i) for each row."""
+    return jax.vmap(lambda row: kernel(row[None], row[None])[0, 0])(x)
+
+
+@struct.dataclass
+class GP:
+    """y = f(x) + noise, with f ~ GP(0, amplitude² · kernel(x/ℓ, x'/ℓ)).
+
+    Attributes:
+      lengthscale: ℓ, one per feature.
+      amplitude: α, a standard deviation.
+      noise: σ, a standard deviation.
+    """
+
+    lengthscale: Any
+    amplitude: Any = 1.0
+    noise: Any = 0.2
+    kernel: Kernel = struct.field(pytree_node=False, default=rbf)
+
+    @property
+    def scales(self) -> Array:
+        """1/ℓ: the diagonal of the attention's K and Q."""
+        return 1 / jnp.atleast_1d(jnp.asarray(self.lengthscale))
+
+    def covariance(self, x: Array, y: Array) -> Array:
+        scales = self.scales[None]
+        return self.amplitude**2 * self.kernel(x * scales, y * scales)
+
+    def variance(self, x: Array) -> Array:
+        """The prior variance of y at each row, k** + σ²."""
+        latent = self.amplitude**2 * diagonal(self.kernel, x * self.scales[None])
+        return latent + self.noise**2

@@ -1,0 +1,64 @@
+"""What a model is shown, and what it is asked."""
+
+from typing import Any
+
+import chex
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from ppd_icl.distributions import Normal
+
+
+@struct.dataclass
+class Context:
+    """The observed rows.
+
+    Attributes:
+      x: features, [n, d].
+      y: labels, [n].
+      mask: False on padding, [n]. None if there is no padding.
+      extra: further input channels of the context tokens, each [n].
+    """
+
+    x: Any
+    y: Any
+    mask: Any = None
+    extra: dict[str, Array] = struct.field(default_factory=dict)
+
+    def masked(self, values: Array) -> Array:
+        """`values`, [..., n], with zeros on padding."""
+        if self.mask is None:
+            return values
+        mask = jnp.expand_dims(self.mask, range(values.ndim - 1))
+        return jnp.where(mask, values, 0)
+
+    def cleaned(self) -> "Context":
+        """The same context with zeros in its padding, whatever was there."""
+        chex.assert_rank([self.x, self.y], [2, 1])
+        chex.assert_equal_shape_prefix([self.x, self.y], 1)
+        chex.assert_type(self.x, float)
+        x, y = jnp.asarray(self.x), jnp.asarray(self.y, self.x.dtype)
+        return Context(self.masked(x.T).T, self.masked(y), self.mask, self.extra)
+
+
+@struct.dataclass
+class Task:
+    """A context with queries [q, d], their labels [q] and their true PPD.
+
+    `truth` is conditional on the hyperparameters that the task was drawn with.
+    """
+
+    context: Context
+    queries: Array
+    targets: Array
+    truth: Normal
+
+
+def padded_size(n: int) -> int:
+    """The least of 16, 24, 32, 48, 64, 96, … that holds n rows.
+
+    Two sizes to an octave bound the number of compilations by 2 log₂ n.
+    """
+    power = 1 << max(n - 1, 15).bit_length()
+    return power * 3 // 4 if 16 < n <= power * 3 // 4 else power
