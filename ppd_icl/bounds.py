@@ -1,0 +1,170 @@
+"""The theory as functions, with every constant written out.
+
+docs/mathematics.md derives them. They are NumPy functions in float64, for a
+kernel with κ(x, x) = 1 and values in [0, 1], such as RBF and Matérn, unless they
+take the data. A bound that needs no data holds for every placing of the n rows,
+so it does not depend on the lengthscale.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import special
+
+from ppd_icl.errors import require
+
+
+class Spectrum(NamedTuple):
+    """An interval that holds the eigenvalues of A, or of D⁻¹A when normalised.
+
+    Attributes:
+      coupling: max_j D_j / D*, which says how strongly the context's error drives
+        a normalised query token. It is 0 without normalisation.
+    """
+
+    low: float
+    high: float
+    coupling: float = 0.0
+
+    @property
+    def condition(self) -> float:
+        return self.high / self.low
+
+
+class MomentErrors(NamedTuple):
+    """Bounds on |μ_L − μ| and on |τ_L − τ|."""
+
+    mean: NDArray
+    variance: NDArray
+
+
+def spectrum(gram: ArrayLike, noise: float, rank: int | None = None) -> Spectrum:
+    """The interval of one context's A, for any kernel.
+
+    Args:
+      rank: of G, if it is less than n. k lies in G's range, so the other
+        eigenvalues never enter the error.
+    """
+    values = np.linalg.eigvalsh(np.asarray(gram, np.float64)) + noise**2
+    return Spectrum(values[-(rank or len(values))], values[-1])
+
+
+def normalized_spectrum(gram: ArrayLike, noise: float, cross: ArrayLike) -> Spectrum:
+    """The interval of D⁻¹A, and of σ²/D* for queries with covariances [q, n]."""
+    gram = np.asarray(gram, np.float64)
+    degree, query = (np.abs(k).sum(-1) + noise**2 for k in (gram, np.asarray(cross)))
+    a = (gram + noise**2 * np.eye(len(gram))) / np.sqrt(np.outer(degree, degree))
+    values = np.append(np.linalg.eigvalsh(a), noise**2 / query)
+    return Spectrum(values.min(), values.max(), degree.max() / query.min())
+
+
+def worst_spectrum(
+    n: int, amplitude: float, noise: float, normalize: bool = False
+) -> Spectrum:
+    """An interval for every context of n rows, from 0 ≤ λ(G) ≤ nα² (Theorem 5.2)."""
+    top = n * amplitude**2 + noise**2
+    if normalize:
+        return Spectrum(noise**2 / top, 1.0, top / noise**2)
+    return Spectrum(noise**2, top)
+
+
+def typical_largest_eigenvalue(
+    n: int, amplitude: float, lengthscale: ArrayLike, input_sd: ArrayLike
+) -> float:
+    """λ₁(G) for large n, under the RBF kernel and independent normal features.
+
+    An asymptotic value, not a bound. It says how the lengthscale enters the
+    admissible step: λ₁ grows like n (Theorem 5.1) and falls as ℓ shortens.
+    """
+    ratio = (np.asarray(input_sd) / np.asarray(lengthscale)) ** 2
+    share = (0.5 + ratio + np.sqrt(0.25 + ratio)) ** -0.5
+    return float(n * amplitude**2 * np.prod(share))
+
+
+def admissible_step(eigenvalues: Spectrum) -> float:
+    """Richardson converges exactly when 0 < η < this (Theorem 3.1)."""
+    return 2 / eigenvalues.high
+
+
+def optimal_step(eigenvalues: Spectrum) -> float:
+    return 2 / (eigenvalues.low + eigenvalues.high)
+
+
+def contraction_rate(eigenvalues: Spectrum, step: float) -> float:
+    """ρ = max |1 − ηλ|: what each layer multiplies the error by."""
+    return max(abs(1 - step * eigenvalues.low), abs(1 - step * eigenvalues.high))
+
+
+def sufficient_depth(eigenvalues: Spectrum, reduction: float) -> int:
+    """A depth at which ρ^(L−1) ≤ `reduction` with the optimal step (Theorem 5.3)."""
+    require(0 < reduction < 1, "the reduction must lie between 0 and 1")
+    return 1 + int(np.ceil(eigenvalues.condition / 2 * np.log(1 / reduction)))
+
+
+def richardson_errors(
+    depth: ArrayLike, step: float, eigenvalues: Spectrum, k: ArrayLike, fit: float
+) -> MomentErrors:
+    """For `richardson` with a constant step.
+
+    Args:
+      k: k**, which is α² for a stationary kernel.
+      fit: √(yᵀA⁻¹y). It is about √n under the prior, and at most ‖y‖/σ.
+    """
+    t, rho = np.asarray(depth) - 1, contraction_rate(eigenvalues, step)
+    factor = rho**t + eigenvalues.coupling * step * t * rho ** (t - 1)
+    return MomentErrors(np.sqrt(k) * fit * factor, np.multiply(k, factor))
+
+
+def _calibrated_errors(factor: NDArray, k: ArrayLike, fit: float) -> MomentErrors:
+    """From ‖a − A⁻¹k‖_A ≤ factor · ‖A⁻¹k‖_A; the variance is second order in it."""
+    return MomentErrors(np.sqrt(k) * fit * factor, np.multiply(k, factor**2))
+
+
+def momentum_errors(
+    depth: int, eigenvalues: Spectrum, k: ArrayLike, fit: float, nu: float = 1.0
+) -> MomentErrors:
+    """For `momentum`: the ν-method's polynomial, at its largest on the interval."""
+    t, a, b = depth - 2, 2 * nu - 0.5, -0.5
+    ends = 1 - 2 * np.array([eigenvalues.high, eigenvalues.low])
+    turns = special.roots_jacobi(t - 1, a + 1, b + 1)[0] if t > 1 else ends
+    values = special.eval_jacobi(t, a, b, np.append(ends, np.clip(turns, *ends)))
+    return _calibrated_errors(
+        abs(values).max() / special.eval_jacobi(t, a, b, 1), k, fit
+    )
+
+
+def conjugate_gradient_errors(
+    depth: ArrayLike, eigenvalues: Spectrum, k: ArrayLike, fit: float
+) -> MomentErrors:
+    """For `conjugate_gradient`: Chebyshev's bound, in A's own condition number."""
+    root = np.sqrt(eigenvalues.condition)
+    factor = 2 * ((root - 1) / (root + 1)) ** (np.asarray(depth) - 2)
+    return _calibrated_errors(np.minimum(factor, 1), k, fit)
+
+
+def total_variation(
+    errors: MomentErrors,
+    noise: float,
+    bins: ArrayLike,
+    span: float,
+    outside: ArrayLike = 0.0,
+    logit_error: float = 0.0,
+) -> NDArray:
+    """Theorem 4.1: the TV between the PPD and the bin head's density.
+
+    It also bounds the TV to the truncated PPD, and the binned TV.
+
+    Args:
+      span: b − a, the range that the bins cover.
+      outside: the PPD's mass beyond that range.
+      logit_error: the most that an MLP head changes a logit; 0 for the formula.
+    """
+    # τ ≥ σ², so τ_L ≥ least. If that is not positive, nothing can be said.
+    least = noise**2 - errors.variance
+    known = least > 0
+    least = np.where(known, least, noise**2)
+    moments = errors.mean / noise + np.log(noise**2 / least) / np.sqrt(np.e)
+    binning = span / np.asarray(bins) / np.sqrt(least)
+    inside = (2 * moments + binning) / np.sqrt(2 * np.pi) / (1 - np.asarray(outside))
+    return np.where(known, np.minimum(inside + logit_error + outside, 1), 1)

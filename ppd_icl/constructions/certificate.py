@@ -1,0 +1,116 @@
+"""Error bounds that a calibrated transformer computes for each of its answers.
+
+With r = k − Aa from the readout, and any b with residual g = y − Ab:
+
+    0 ≤ τ_L − τ = rᵀA⁻¹r ≤ ‖r‖²/σ²        |μ_L − μ| ≤ |bᵀr| + ‖r‖‖g‖/σ²
+
+b comes from one run of conjugate gradients on y, shared by all queries. It enters
+the bounds only, never the answer. The bounds ignore rounding.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import Partial
+
+from ppd_icl.constructions import readout
+from ppd_icl.constructions.conjugate_gradient import conjugate_gradient, step_layers
+from ppd_icl.kernels import GP
+from ppd_icl.tasks import Context
+from ppd_icl.transformer import shared
+from ppd_icl.transformer.attention import inner
+from ppd_icl.transformer.weights import Layer, State, Transformer, repeat
+
+# Queries stop a little inside the tolerance, since the r that they stop on has
+# drifted by rounding from the recomputed r that certifies them.
+MARGIN = 0.9
+
+
+class Target(NamedTuple):
+    """How accurate an answer must be.
+
+    Attributes:
+      tolerance: on |μ_L − μ|/sd and on (τ_L − τ)/sd².
+      offset: sd² = τ − offset. It is σ² where the function without noise is wanted.
+    """
+
+    noise: Any
+    tolerance: Any
+    offset: Any = 0.0
+
+
+def _relative_error(
+    target: Target, variance: Array, r: Array, context: Context
+) -> Array:
+    b, g, noise = context.extra["b"][None], context.extra["g"][None], target.noise
+    excess = inner(r, r, context) / noise**2
+    shift = abs(inner(b, r, context)) + jnp.sqrt(excess * inner(g, g, context)) / noise
+    least = jnp.maximum(variance - excess, noise**2) - target.offset  # τ ≥ both.
+    least = jnp.maximum(least, jnp.finfo(least.dtype).tiny)
+    return jnp.maximum(shift / jnp.sqrt(least), excess / least)[:, 0]
+
+
+def certify(target: Target, state: State, context: Context) -> Array:
+    """A bound on both relative errors, from a calibrated transformer's last state."""
+    return _relative_error(target, state.query["variance"], state.context["r"], context)
+
+
+def _is_accurate(target: Target, state: State, context: Context) -> Array:
+    z = state.context
+    reduction = inner(z["a"], z["kernel"] + z["r"], context)
+    variance = state.query["kernel"] + target.noise**2 - reduction
+    error = _relative_error(target, variance, z["r"], context)
+    return ~(error > MARGIN * target.tolerance)  # A NaN stops the query too.
+
+
+def _is_solved(threshold: Array, state: State, context: Context) -> Array:
+    r = state.context["r"]
+    return ~(inner(r, r, context)[:, 0] > threshold**2)
+
+
+def self_stopping(gp: GP, max_depth: int, target: Target) -> Transformer:
+    """Conjugate gradients in which each query stops once it is within tolerance.
+
+    The context must come from `with_dual`.
+    """
+    weights = conjugate_gradient(gp, 3)
+    first, solver, last = weights.blocks
+    solver = dataclasses.replace(
+        solver,
+        steps=readout.solver_steps(max_depth),
+        until=Partial(_is_accurate, target),
+    )
+    return dataclasses.replace(weights, blocks=(first, solver, last))
+
+
+def with_dual(
+    gp: GP,
+    context: Context,
+    max_steps: int,
+    tolerance: Any,
+    pattern: tuple[Array, ...] | None = None,
+) -> tuple[Context, Array]:
+    """The context with b and g as extra channels, and the steps that b took."""
+    # A stopped query has ‖r‖/σ ≤ √(tolerance · τ), so the term in g then takes
+    # at most a tenth of the tolerance.
+    solver = dataclasses.replace(
+        repeat(step_layers(gp, "label")),
+        steps=max_steps,
+        until=Partial(_is_solved, 0.1 * jnp.sqrt(tolerance) * gp.noise),
+    )
+    weights = Transformer(
+        blocks=(
+            repeat([Layer(residual={"r": {"label": 1}})]),
+            solver,
+            repeat([readout.residual_layer(gp, "label")]),
+        ),
+        readout={},
+        scales=gp.scales,
+        kernel=gp.kernel,
+        channels=("one", "label", "a", "r", "p", "q"),
+    )
+    _, state, steps = shared.forward(weights, context, context.x[:1], pattern)
+    dual = {"b": state.context["a"][0], "g": state.context["r"][0]}
+    return dataclasses.replace(context, extra=dual), steps[0]

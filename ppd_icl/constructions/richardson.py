@@ -1,0 +1,95 @@
+"""The paper's construction: each layer is one Richardson step (Theorem 3.1).
+
+For (u, v) = (`mean`, `label`) and (`reduction`, `kernel`), on every token j,
+
+    u_j ← u_j + η (Σ_i κ(x_i, x_j)(v_i − u_i) − σ² u_j) / D_j
+
+with D_j = 1, or Σ_i |κ(x_i, x_j)| + σ² when normalised. At the query u tends to
+kᵀA⁻¹v, so μ_L = `mean` and τ_L = σ² + `kernel` − `reduction`.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+
+from ppd_icl import kernels
+from ppd_icl.constructions import readout, schedules
+from ppd_icl.errors import require
+from ppd_icl.kernels import GP
+from ppd_icl.transformer.weights import Head, Layer, Transformer, repeat
+
+
+def attention_kernel(gp: GP, softmax: bool, scales: Any) -> tuple[kernels.Kernel, Any]:
+    """The score, and the gain that turns it into the GP's covariance.
+
+    On unit-norm inputs with one ℓ, exp(xᵀx'/ℓ²) is the RBF kernel times e^(1/ℓ²).
+    Dividing V and u by that constant is multiplying the skip and the sink by it.
+    """
+    if not softmax:
+        return gp.kernel, gp.amplitude**2
+    require(gp.kernel is kernels.rbf, "softmax attention needs the rbf kernel; use it")
+    scales = gp.scales if scales is None else scales
+    return kernels.exponential, gp.amplitude**2 * jnp.exp(-jnp.mean(scales**2, -1))
+
+
+def richardson(
+    gp: GP,
+    depth: int,
+    step: Any = "nu",
+    *,
+    normalize: bool = True,
+    softmax: bool = False,
+    nu: float = 1.0,
+    skip_step: Any = None,
+    scales: Any = None,
+    sink: bool = True,
+    normalize_first: bool = False,
+) -> Transformer:
+    """Weights for one first layer and `depth` − 1 Richardson steps.
+
+    Args:
+      step: η, as a number, one number for each step, or "nu" for the ν schedule.
+        Normalised, every constant in (0, 2) converges. Unnormalised, it must be
+        under `bounds.admissible_step`, which falls like 1/n.
+      softmax: score exp(xᵀx'/ℓ²). Needs unit-norm inputs and a single ℓ.
+      skip_step: η in S, if it is to differ from η in V.
+      scales: [depth − 1, d] feature scales for the steps, in place of 1/ℓ.
+      sink: False leaves σ² out of D, which diverges far from the data.
+      normalize_first: True divides the first layer too, which spoils the variance.
+        This and `sink` exist for the ablation.
+    """
+    require(depth >= 2, f"depth is {depth}; richardson needs at least 2")
+    if isinstance(step, str):
+        require(step == "nu", f"unknown step {step!r}; give a number or 'nu'")
+        require(normalize, "the ν schedule needs normalisation; give a constant step")
+        step = schedules.nu_steps(depth - 1, nu)
+    kernel, first_gain = attention_kernel(gp, softmax, None)
+    _, gain = attention_kernel(gp, softmax, scales)
+    eta = step * gain
+    decay = (step if skip_step is None else skip_step) * gp.noise**2
+
+    solve = Head(
+        value={
+            "mean": {"label": eta, "mean": -eta},
+            "reduction": {"kernel": eta, "reduction": -eta},
+        },
+        skip={"mean": {"mean": -decay}, "reduction": {"reduction": -decay}},
+        mass={"one": gain} if normalize else {},
+        sink={"one": gp.noise**2} if normalize and sink else {},
+        absolute=normalize and not kernels.is_positive(kernel),
+        scales=scales,
+    )
+    first = readout.first_layer(first_gain)
+    if normalize_first:
+        first = Layer((dataclasses.replace(first.heads[0], mass={"one": first_gain}),))
+    return Transformer(
+        blocks=(repeat([first]), repeat([Layer((solve,))], depth - 1)),
+        readout={
+            "mean": {"mean": 1.0},
+            "variance": {"one": gp.noise**2, "kernel": 1.0, "reduction": -1.0},
+        },
+        scales=gp.scales,
+        kernel=kernel,
+        channels=("one", "label", "kernel", "mean", "reduction"),
+    )

@@ -1,0 +1,1 @@
+"""One layer type, its two evaluators and the bin head."""

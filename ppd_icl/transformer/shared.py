@@ -1,0 +1,165 @@
+"""The shared evaluator: all queries at once. Training and prediction use this one."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import einops
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ppd_icl.tasks import Context
+from ppd_icl.transformer import attention
+from ppd_icl.transformer import weights as w
+
+Step = Callable[[w.State, tuple[w.Layer, ...]], tuple[w.State, Any]]
+
+
+def _widened(state: w.State, step: Step, layers: tuple[w.Layer, ...]) -> w.State:
+    """The state broadcast just far enough that `step` keeps its shapes."""
+    layers = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), layers)
+    while True:
+        after = jax.eval_shape(step, state, layers)[0]
+        wider = _broadcast(state, after)
+        if jax.tree.all(jax.tree.map(lambda a, b: a.shape == b.shape, state, wider)):
+            return state
+        state = wider
+
+
+def _broadcast(state: w.State, like: w.State) -> w.State:
+    def grow(a: Array, b: Array) -> Array:
+        return jnp.broadcast_to(a, jnp.broadcast_shapes(a.shape, b.shape))
+
+    return jax.tree.map(grow, state, like)
+
+
+def _written(block: w.Block) -> set[str]:
+    heads = [head for layer in block.layers for head in layer.heads]
+    matrices = [layer.residual for layer in block.layers]
+    return set().union(*matrices, *(h.value for h in heads), *(h.skip for h in heads))
+
+
+def _loop(
+    block: w.Block, step: Step, state: w.State, context: Context, q: int
+) -> tuple[w.State, Array]:
+    """Steps until every query has passed its test; one that has stays as it is."""
+    until = block.until
+    assert until is not None
+    layers = jax.tree.map(lambda weight: weight[0], block.layers)
+    names = sorted(_written(block))
+
+    def moving(full: w.State) -> w.State:
+        def per_query(a: Array) -> Array:
+            return jnp.broadcast_to(a, (q, a.shape[1]))
+
+        return w.State(*({name: per_query(z[name]) for name in names} for z in full))
+
+    def joined(part: w.State) -> w.State:
+        return w.State(state.context | part.context, state.query | part.query)
+
+    def active(part: w.State, steps: Array) -> Array:
+        return ~until(joined(part), context) & (steps < block.steps)
+
+    def advance(carry: tuple[w.State, Array, Array]) -> tuple[w.State, Array, Array]:
+        old, steps, going = carry
+        new = moving(step(joined(old), layers)[0])
+        new = jax.tree.map(lambda a, b: jnp.where(going[:, None], a, b), new, old)
+        return new, steps + going, going & active(new, steps + going)
+
+    start, steps = moving(state), jnp.zeros(q, jnp.int32)
+    end, steps, _ = jax.lax.while_loop(
+        lambda carry: carry[2].any(), advance, (start, steps, active(start, steps))
+    )
+    return joined(end), steps
+
+
+def _run(
+    weights: w.Transformer,
+    context: Context,
+    queries: Array,
+    factors: tuple[Array, ...] | None = None,
+    remat: bool = False,
+    record: Callable[[w.State], Any] = lambda state: (),
+) -> tuple[w.Output, list[Any]]:
+    context, q = context.cleaned(), len(queries)
+    weights = w.checked(weights, context.x.dtype)
+    build = functools.partial(
+        attention.pattern, weights.kernel, x=context.x, queries=queries
+    )
+    tied = build(weights.scales, factors=factors)
+
+    def step(state: w.State, layers: tuple[w.Layer, ...]) -> tuple[w.State, Any]:
+        before, seen = state, []
+        for layer in layers:
+            scores = [
+                tied if h.scales is None else build(h.scales) for h in layer.heads
+            ]
+            state = attention.apply_layer(layer, scores, state, context)
+            seen.append(record(state))
+        return _broadcast(state, before), jax.tree.map(lambda *a: jnp.stack(a), *seen)
+
+    state, steps = w.embed(weights.channels, context), jnp.zeros(q, jnp.int32)
+    history = [jax.tree.map(lambda a: a[None, None], record(state))]
+    for block in weights.blocks:
+        if block.until:
+            state = _widened(state, step, block.layers)
+            state, steps = _loop(block, step, state, context, q)
+        elif block.steps == 1:
+            state, seen = step(state, jax.tree.map(lambda a: a[0], block.layers))
+            history.append(jax.tree.map(lambda a: a[None], seen))
+        elif block.steps:
+            body = jax.checkpoint(step, prevent_cse=False) if remat else step
+            state = _widened(state, step, block.layers)
+            state, seen = jax.lax.scan(body, state, block.layers, block.steps)
+            history.append(seen)
+    readout = {
+        name: jnp.broadcast_to(attention.read(row, state.query)[:, 0], (q,))
+        for name, row in weights.readout.items()
+    }
+    return w.Output(readout, state, steps), history
+
+
+@jax.jit
+def encode(weights: w.Transformer, context: Context) -> tuple[Array, ...]:
+    """The context's attention pattern, to reuse over many chunks of queries."""
+    x = context.cleaned().x
+    return attention.context_factors(weights.kernel, weights.scales.astype(x.dtype), x)
+
+
+@functools.partial(jax.jit, static_argnames="remat")
+def forward(
+    weights: w.Transformer,
+    context: Context,
+    queries: Array,
+    pattern: tuple[Array, ...] | None = None,
+    remat: bool = False,
+) -> w.Output:
+    """Runs the transformer for each row of `queries`, [q, d].
+
+    Args:
+      pattern: the result of `encode`, if it is at hand.
+      remat: gradients recompute each step, in place of storing its patterns.
+    """
+    return _run(weights, context, queries, pattern, remat)[0]
+
+
+@jax.jit
+def trace(weights: w.Transformer, context: Context, queries: Array) -> dict[str, Array]:
+    """Each channel before the first layer and after each: [layers + 1, q, n + 1]."""
+    w.require_fixed_depth(weights)
+    q, n = len(queries), len(context.y)
+
+    def tokens(on_context: Array, on_query: Array) -> Array:
+        return jnp.hstack(
+            [jnp.broadcast_to(on_context, (q, n)), jnp.broadcast_to(on_query, (q, 1))]
+        )
+
+    def in_order(*blocks: Array) -> Array:
+        flatten = "step layer q j -> (step layer) q j"
+        return jnp.concatenate([einops.rearrange(b, flatten) for b in blocks])
+
+    _, history = _run(
+        weights, context, queries, record=lambda state: jax.tree.map(tokens, *state)
+    )
+    return jax.tree.map(in_order, *history)

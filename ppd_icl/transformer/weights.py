@@ -1,0 +1,208 @@
+"""The weights of a transformer, as data.
+
+A token is read-only features x and a few named channels z. A layer does
+
+    z_j ← R z_j + Σ_heads (Γ z_j) ⊙ (S z_j + Σ_i w_ij V z_i) / (c·z_j + Σ_i w_ij u·z_i)
+
+A matrix is `{to_channel: {from_channel: weight}}`, so the structure of the
+pytree is the sparsity pattern.
+
+Every channel starts at 0, except `one` (1 on every token), `label` (y_i, and 1
+on the query), `is_query`, and those that the context brings as `extra`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from ppd_icl.errors import require
+from ppd_icl.kernels import Kernel
+from ppd_icl.tasks import Context
+
+Row = dict[str, Any]
+Matrix = dict[str, Row]
+
+
+def static(**kwargs: Any) -> Any:
+    """A field that is part of the structure, not a weight."""
+    return struct.field(pytree_node=False, **kwargs)
+
+
+class State(NamedTuple):
+    """Each channel on the context tokens, [q, n], and on the query token, [q, 1].
+
+    An axis that a channel does not vary along may have length 1.
+    """
+
+    context: dict[str, Array]
+    query: dict[str, Array]
+
+
+@struct.dataclass
+class Head:
+    """One term of a layer.
+
+    Attributes:
+      value: V.
+      skip: S.
+      gate: Γ. A channel with no row has the gate 1.
+      sink: c.
+      mass: u. With neither c nor u the denominator is 1.
+      scales: the diagonal of K = Q, for w_ij = κ(K x_i, Q x_j). None shares the
+        transformer's, and with them one attention pattern.
+      score: a channel, for the linear attention w_ij = z_i[score] in place of κ.
+      keys: the tokens i that are attended to.
+      absolute: the denominator sums |w_ij|, for kernels that change sign.
+      guard: channels (signal, reference). The head adds nothing once the signal
+        is rounding error beside the reference, or its denominator is ≤ 0.
+    """
+
+    value: Matrix = struct.field(default_factory=dict)
+    skip: Matrix = struct.field(default_factory=dict)
+    gate: Matrix = struct.field(default_factory=dict)
+    sink: Row = struct.field(default_factory=dict)
+    mass: Row = struct.field(default_factory=dict)
+    scales: Any = None
+    score: str | None = static(default=None)
+    keys: Literal["context", "query", "all"] = static(default="context")
+    absolute: bool = static(default=False)
+    guard: tuple[str, str] | None = static(default=None)
+
+    @property
+    def uses_kernel(self) -> bool:
+        return self.score is None and bool(self.value or self.mass)
+
+
+@struct.dataclass
+class Layer:
+    """Heads, and the rows in which R differs from the identity."""
+
+    heads: tuple[Head, ...] = ()
+    residual: Matrix = struct.field(default_factory=dict)
+
+    @property
+    def uses_kernel(self) -> bool:
+        return any(head.uses_kernel for head in self.heads)
+
+
+@struct.dataclass
+class Block:
+    """Layers that are applied in turn, `steps` times over.
+
+    Attributes:
+      layers: every weight has a leading axis, one entry for each step.
+      until: `(state, context) -> [q] bool`, a `jax.tree_util.Partial`. With it the
+        leading axis has length 1, and each query leaves once its test holds.
+      frozen: training leaves these weights alone.
+    """
+
+    layers: tuple[Layer, ...]
+    steps: int = static()
+    until: Callable[[State, Context], Array] | None = None
+    frozen: bool = static(default=False)
+
+
+def repeat(layers: Sequence[Layer], steps: int = 1, frozen: bool = False) -> Block:
+    """A block from layers whose weights are numbers, or have one entry a step."""
+
+    def spread(path: tuple[Any, ...], weight: Any) -> Array:
+        weight = jnp.asarray(weight, float)
+        is_scales = path[-1] == jax.tree_util.GetAttrKey("scales")
+        return jnp.broadcast_to(weight, (steps, *weight.shape[-1:] * is_scales))
+
+    return Block(jax.tree.map_with_path(spread, tuple(layers)), steps, frozen=frozen)
+
+
+@struct.dataclass
+class Transformer:
+    """Blocks of layers, and a linear readout of the query token.
+
+    Attributes:
+      readout: rows named `mean` and `variance`, and any others.
+      scales: the feature scales of every head that has none of its own.
+      kernel: κ.
+      channels: the order of the channels in dense matrices and pictures.
+    """
+
+    blocks: tuple[Block, ...]
+    readout: Matrix
+    scales: Any
+    kernel: Kernel = static()
+    channels: tuple[str, ...] = static()
+
+    @property
+    def depth(self) -> int:
+        """The paper's L: layers with kernel attention, first and readout included."""
+        return self.counts_after()[0]
+
+    @property
+    def num_layers(self) -> int:
+        """All layers, those with linear attention too."""
+        return self.counts_after()[1]
+
+    def counts_after(self, steps: Any = None) -> tuple[Any, Any]:
+        """Both counts, for a query that left a self-stopping block after `steps`."""
+        depth = num_layers = 0
+        for block in self.blocks:
+            times = steps if block.until and steps is not None else block.steps
+            depth += times * sum(layer.uses_kernel for layer in block.layers)
+            num_layers += times * len(block.layers)
+        return depth, num_layers
+
+    def heads(self) -> Iterator[Head]:
+        for block in self.blocks:
+            for layer in block.layers:
+                yield from layer.heads
+
+
+class Output(NamedTuple):
+    """The readout's rows, each [q]; the last state; each query's steps in a loop."""
+
+    readout: dict[str, Array]
+    state: State
+    steps: Array
+
+
+def checked(weights: Transformer, dtype: Any) -> Transformer:
+    """The weights in the data's precision, once their channel names are checked."""
+    layers = [layer for block in weights.blocks for layer in block.layers]
+    matrices = [layer.residual for layer in layers]
+    rows = list(weights.readout.values())
+    names: set[str] = set()
+    for head in weights.heads():
+        matrices += [head.value, head.skip, head.gate]
+        rows += [head.sink, head.mass]
+        names.update(head.guard or (), [head.score] if head.score else ())
+    names = names.union(*matrices, *rows, *(r for m in matrices for r in m.values()))
+    unknown = sorted(names - set(weights.channels))
+    require(not unknown, f"the weights use {unknown}; add them to `channels`")
+    return jax.tree.map(lambda weight: jnp.asarray(weight, dtype), weights)
+
+
+def embed(channels: Sequence[str], context: Context) -> State:
+    """The state before the first layer."""
+    zero = jnp.zeros((1, 1), context.x.dtype)
+    rows = {name: row[None].astype(zero.dtype) for name, row in context.extra.items()}
+    rows |= {"one": zero + 1, "label": context.y[None]}
+    query = dict.fromkeys(("one", "label", "is_query"), zero + 1)
+    return State(
+        {name: rows.get(name, zero) for name in channels},
+        {name: query.get(name, zero) for name in channels},
+    )
+
+
+def is_resolved(signal: Array, reference: Array) -> Array:
+    """The guard's test, on squared norms; the second term keeps clear of underflow."""
+    info = jnp.finfo(signal.dtype)
+    return signal > jnp.maximum(info.eps**2 * reference, info.tiny / info.eps**2)
+
+
+def require_fixed_depth(weights: Transformer) -> None:
+    require(
+        not any(block.until for block in weights.blocks),
+        "these weights stop each query by itself; build them with a fixed depth",
+    )
