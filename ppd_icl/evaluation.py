@@ -1,0 +1,134 @@
+"""A model's metrics on fresh tasks, with standard errors over contexts."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+
+from ppd_icl import bins, metrics
+from ppd_icl.distributions import Mixture, Normal
+from ppd_icl.errors import require
+from ppd_icl.gp import exact, priors
+from ppd_icl.models.model import Model, predict
+from ppd_icl.tasks import Task
+from ppd_icl.transformer import head
+
+# A PFN gives log probabilities; every other model a distribution to cut into bins.
+Answers = Normal | Mixture | Array
+
+# A TV is at most 1, which is what an answer that is no distribution scores.
+_WORST = {"binned_tv": 1.0, "continuous_tv": 1.0}
+_LOGGED = (*_WORST, "prediction_mse", "first_moment_mse", "second_moment_mse")
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _draw(
+    tasks: priors.TaskDistribution, size: int, queries: int, keys: Array, n: Array
+) -> Task:
+    def one(key: Array, n: Array) -> Task:
+        task = tasks.sample(key, size, queries, n)
+        if tasks.prior != "mixture":
+            return task
+        settings = priors.mixture_settings(tasks.d)
+        truth = exact.mixture_posterior(settings, task.context, task.queries)
+        return dataclasses.replace(task, truth=truth)  # type: ignore[arg-type]
+
+    return jax.lax.map(lambda pair: one(*pair), (keys, n))
+
+
+def draw(
+    tasks: priors.TaskDistribution,
+    n: int | tuple[int, int],
+    contexts: int = 128,
+    queries: int = 32,
+    seed: int = 0,
+    purpose: int = priors.EVALUATION,
+) -> Task:
+    """A batch of tasks that no training run sees, whatever its seed.
+
+    Args:
+      n: the context size, or the ends of a range to spread the contexts over.
+    """
+    low, high = n if isinstance(n, tuple) else (n, n)
+    require(low >= 1 and queries >= 1, "n and the number of queries must be positive")
+    require(contexts >= 2, "a standard error needs at least 2 contexts; use more")
+    require(0 <= seed < 2**31, f"seed is {seed}; use 0 to 2147483647")
+    keys = jax.random.split(
+        jax.random.fold_in(priors.stream(seed, purpose), high), contexts
+    )
+    sizes = np.linspace(low, high, contexts).round().astype(np.int32)
+    return _draw(tasks, -(-high // 64) * 64, queries, keys, sizes)
+
+
+@jax.jit
+def predict_batch(model: Model, batch: Task) -> Answers:
+    """The answers before any binning that can be left until later."""
+
+    def one(task: Task) -> Answers:
+        binned, continuous = predict(model, task.context, task.queries)
+        return binned.log_probabilities if continuous is None else continuous
+
+    return jax.lax.map(one, batch)
+
+
+@jax.jit
+def _binned(answers: Answers, edges: Array) -> tuple[bins.Binned, Array]:
+    if not isinstance(answers, Normal | Mixture):
+        return bins.Binned(edges, answers), jnp.isfinite(answers.sum(-1))
+    binned = head.bin_head(answers, edges)
+    return binned, jnp.isfinite(binned.probabilities.sum(-1)) & (answers.variance > 0)
+
+
+def score(model: Model, batch: Task) -> pd.DataFrame:
+    """`summarize` for the model's answers on its own bins."""
+    return summarize(predict_batch(model, batch), model.edges, batch)
+
+
+def summarize(answers: Answers, edges: Array, batch: Task) -> pd.DataFrame:
+    """The columns `metric`, `value` and `stderr`.
+
+    `invalid` is the share of answers that diverged or have a variance ≤ 0. They
+    count as TV 1, and are left out of the other metrics. `log_x` is the log of
+    the mean of x.
+    """
+    binned, valid = _binned(answers, edges)
+    values = metrics.compare(binned, batch.truth, batch.targets)
+    # A truth with no mass inside the bins has no binned form to be compared with.
+    comparable = np.isfinite(values["true_width_90"])
+    rows = []
+    for name, value in (values | {"invalid": ~valid}).items():
+        if name != "invalid":
+            value = np.where(valid, value, _WORST.get(name, np.nan))
+        per_context = pd.DataFrame(np.where(comparable, value, np.nan)).mean(axis=1)
+        mean, stderr = per_context.mean(), per_context.sem()
+        rows.append((name, mean, stderr))
+        if name in _LOGGED:
+            rows.append((f"log_{name}", np.log(mean), stderr / mean))
+    return pd.DataFrame(rows, columns=["metric", "value", "stderr"])
+
+
+def evaluate(
+    model: Model,
+    n: Sequence[int],
+    contexts: int = 128,
+    queries: int = 32,
+    seed: int = 0,
+    inputs: str | None = None,
+) -> pd.DataFrame:
+    """`score` at each context size, on the model's own prior.
+
+    Args:
+      inputs: another law of the inputs, for covariate shift.
+    """
+    tasks = model.architecture.tasks
+    tasks = dataclasses.replace(tasks, inputs=inputs or tasks.inputs)
+    require(n and min(n) >= 1, "n must list positive context sizes, such as 64,128")
+    tables = {
+        size: score(model, draw(tasks, size, contexts, queries, seed)) for size in n
+    }
+    return pd.concat(tables, names=["n"]).reset_index(0).reset_index(drop=True)

@@ -1,0 +1,82 @@
+"""How far a binned prediction is from the truth, query by query."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ppd_icl import bins
+from ppd_icl.bins import Binned
+from ppd_icl.distributions import Mixture, Normal
+
+LEVELS = (50, 90, 95)
+
+
+def binned_tv(p: Binned, q: Binned) -> Array:
+    """Total variation between two vectors of bin probabilities."""
+    return jnp.sum(jnp.abs(p.probabilities - q.probabilities), -1) / 2
+
+
+def binned_kl(p: Binned, q: Binned) -> Array:
+    log_ratio = jnp.where(
+        p.probabilities > 0, p.log_probabilities - q.log_probabilities, 0
+    )
+    return jnp.sum(p.probabilities * log_ratio, -1)
+
+
+def continuous_tv(truth: Normal | Mixture, q: Binned) -> Array:
+    """Total variation between the truncated truth and q's stepped density.
+
+    For a normal it is exact: the truth exceeds a bin's level on one interval. A
+    mixture is integrated on 16 parts of each bin.
+    """
+    if isinstance(truth, Mixture):
+        parts = 16
+        index = jnp.arange((len(q.edges) - 1) * parts + 1) / parts
+        edges = jnp.interp(index, jnp.arange(len(q.edges)), q.edges)
+        finer = jnp.repeat(q.log_probabilities, parts, -1) - jnp.log(parts)
+        return binned_tv(bins.integrate(truth, edges), Binned(edges, finer))
+
+    edges = jnp.expand_dims(q.edges, range(truth.mean.ndim))
+    p = Normal(truth.mean[..., None], truth.variance[..., None])
+    # Mirrored so that the mean is left of centre, where the tails keep their digits.
+    side = jnp.where(p.mean > (edges[..., :1] + edges[..., -1:]) / 2, 1, -1)
+
+    def mass(low: Array, high: Array) -> Array:
+        ends = [jax.scipy.special.ndtr(side * (y - p.mean) / p.sd) for y in (low, high)]
+        return jnp.abs(ends[1] - ends[0])
+
+    inside = mass(edges[..., :1], edges[..., -1:])
+    log_level = q.log_probabilities - jnp.log(jnp.diff(edges))
+    drop = p.log_density(p.mean) - jnp.log(inside) - log_level
+    reach = p.sd * jnp.sqrt(2 * jnp.maximum(drop, 0))
+    low, high = (
+        jnp.clip(p.mean + s * reach, edges[..., :-1], edges[..., 1:]) for s in (-1, 1)
+    )
+    return jnp.sum(mass(low, high) / inside - jnp.exp(log_level) * (high - low), -1)
+
+
+@jax.jit
+def compare(q: Binned, truth: Normal | Mixture, targets: Array) -> dict[str, Array]:
+    """Every metric, for each query. Lower is better, except for coverage.
+
+    Coverage is the truth's own mass in the central interval. That has the mean
+    of counting hits, and far less noise.
+    """
+    p = bins.integrate(truth, q.edges)
+    inside = jnp.clip(targets, q.edges[1], q.edges[-1])  # End bins take the rest.
+    values = {
+        "binned_tv": binned_tv(p, q),
+        "continuous_tv": continuous_tv(truth, q),
+        "kl": binned_kl(p, q),
+        "log_score": -q.log_density(inside),
+        "crps": q.crps(targets),
+        "prediction_mse": (q.mean - targets) ** 2,
+        "first_moment_mse": (q.mean - p.mean) ** 2,
+        "second_moment_mse": (q.variance + q.mean**2 - p.variance - p.mean**2) ** 2,
+        "true_width_90": p.quantile(0.95) - p.quantile(0.05),
+    }
+    for level in LEVELS:
+        low, high = q.quantile(0.5 - level / 200), q.quantile(0.5 + level / 200)
+        values[f"coverage_{level}"] = truth.cdf(high) - truth.cdf(low)
+        values[f"width_{level}"] = high - low
+    return values

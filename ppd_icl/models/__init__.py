@@ -1,0 +1,1 @@
+"""Models: an architecture, its variables, and the function from both to a PPD."""

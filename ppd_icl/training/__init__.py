@@ -1,0 +1,1 @@
+"""One sharded loop for theory-set and learned weights."""
