@@ -21,6 +21,8 @@ from ppd_icl.transformer import head
 # A PFN gives log probabilities; every other model a distribution to cut into bins.
 Answers = Normal | Mixture | Array
 
+MAX_N = 16_384
+
 # A TV is at most 1, which is what an answer that is no distribution scores.
 _WORST = {"binned_tv": 1.0, "continuous_tv": 1.0}
 _LOGGED = (*_WORST, "prediction_mse", "first_moment_mse", "second_moment_mse")
@@ -58,6 +60,7 @@ def draw(
     require(low >= 1 and queries >= 1, "n and the number of queries must be positive")
     require(contexts >= 2, "a standard error needs at least 2 contexts; use more")
     require(0 <= seed < 2**31, f"seed is {seed}; use 0 to 2147483647")
+    require(high <= MAX_N, f"n is {high}; evaluate at most {MAX_N:,} rows")
     keys = jax.random.split(
         jax.random.fold_in(priors.stream(seed, purpose), high), contexts
     )
@@ -120,7 +123,7 @@ def evaluate(
     seed: int = 0,
     inputs: str | None = None,
 ) -> pd.DataFrame:
-    """`score` at each context size, on the model's own prior.
+    """`score` at each context size, on the model's own prior, with its layer counts.
 
     Args:
       inputs: another law of the inputs, for covariate shift.
@@ -131,4 +134,6 @@ def evaluate(
     tables = {
         size: score(model, draw(tasks, size, contexts, queries, seed)) for size in n
     }
-    return pd.concat(tables, names=["n"]).reset_index(0).reset_index(drop=True)
+    table = pd.concat(tables, names=["n"]).reset_index(0).reset_index(drop=True)
+    depth, layers = model.layer_counts()
+    return table.assign(depth=depth, layers=layers)

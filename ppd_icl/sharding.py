@@ -1,11 +1,14 @@
 """A mesh with one axis, over which tasks or queries are split."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from ppd_icl.errors import require
 
 AXIS = "tasks"
 
@@ -37,3 +40,30 @@ def split(tree: Any, over: Mesh) -> Any:
 def scatter(array: Any, over: Mesh) -> jax.Array:
     """Outside `jit`: splits the leading axis over the devices."""
     return jax.device_put(array, NamedSharding(over, PartitionSpec(AXIS)))
+
+
+def join_hosts(
+    coordinator: str | None, processes: int | None, process_id: int | None
+) -> None:
+    """Makes several processes one program. Call it before any other use of JAX."""
+    if coordinator in (None, "auto"):
+        require(
+            processes is None and process_id is None,
+            "--processes and --process_id need --coordinator=HOST:PORT; give it",
+        )
+        if coordinator:
+            jax.distributed.initialize()
+        return
+    require(
+        re.fullmatch(r".+:\d+", str(coordinator))
+        and process_id in range(processes or 0),
+        "several hosts need --coordinator=HOST:PORT, --processes=N and a --process_id from 0 to N − 1",
+    )
+    # Left alone, the coordinator would listen on every interface.
+    jax.distributed.initialize(
+        coordinator,
+        processes,
+        process_id,
+        coordinator_bind_address=coordinator,
+        cluster_detection_method="deactivate",
+    )

@@ -32,7 +32,7 @@ def solver_steps(depth: int) -> int:
 
 
 def calibrated(
-    gp: GP, solver: Block, channels: tuple[str, ...], start: tuple[str, ...] = ()
+    gp: GP, solver: Block, channels: tuple[str, ...] = (), start: tuple[str, ...] = ()
 ) -> Transformer:
     """A transformer around a solver that leaves a ≈ A⁻¹k in the channel `a`.
 

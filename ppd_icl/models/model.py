@@ -65,6 +65,12 @@ class Model:
         start = self.constants.get("start", {})
         return parameterizations.build(self.architecture, self.gp, start, self.params)
 
+    def layer_counts(self) -> tuple[int, int]:
+        """Kernel-attention layers, and all layers."""
+        if self.architecture.construction == "pfn":
+            return self.architecture.depth, self.architecture.depth
+        return jax.eval_shape(lambda model: model.weights, self).counts_after()
+
 
 def network(architecture: Architecture) -> PFN:
     return PFN(architecture.depth, architecture.width, architecture.bins)

@@ -151,10 +151,12 @@ def build(
     if architecture.parameterization == "dense":
         weights, relative = _filled(weights), False
 
+    rate = LEAF_RATE if offsets else 1.0
+
     def move(path: tuple[Any, ...], weight: Array) -> Array:
         offset = params.get("weights", {}).get(_name(path))
         if offset is None:
             return weight
-        return weight * jnp.exp(LEAF_RATE * offset) if relative else weight + offset
+        return weight * jnp.exp(rate * offset) if relative else weight + offset
 
     return jax.tree.map_with_path(move, weights)

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 
 from ppd_icl import files, sharding
 from ppd_icl.errors import DivergenceError, require
+from ppd_icl.models import model as models
 from ppd_icl.models.model import Model
 from ppd_icl.training import config as configs
 from ppd_icl.training import step as steps
@@ -21,6 +22,8 @@ from ppd_icl.training.step import TrainState
 
 # Reading a loss makes the host wait for the devices, so it is not done every step.
 _STEPS_PER_READ = 10
+
+_NO_REPORTS = np.zeros((0, 2), np.float32)
 
 Saver = Callable[[TrainState, np.ndarray], None]
 
@@ -31,12 +34,17 @@ def _history(config: configs.Config, reports: np.ndarray) -> pd.DataFrame:
     return table.set_axis(pd.RangeIndex(1, len(table) + 1, name="step"))
 
 
+def _start(config: configs.Config) -> tuple[TrainState, np.ndarray]:
+    model = untrained(config)
+    return TrainState(model, steps.adam_state(model.params)), _NO_REPORTS
+
+
 def _resume(config: configs.Config, workdir: Path) -> tuple[TrainState, np.ndarray]:
     """The last checkpoint's state and reports, or a fresh start."""
     from ppd_icl.training import checkpoints  # Orbax is slow to import.
 
     if checkpoints.latest_step(workdir) is None:
-        return steps.init(config), np.zeros((0, 2), np.float32)
+        return _start(config)
     _, settings, stored = checkpoints.load(workdir)
     changed = [
         f"{name} was {settings[name]} and is now {value}"
@@ -50,7 +58,7 @@ def _resume(config: configs.Config, workdir: Path) -> tuple[TrainState, np.ndarr
     )
     model = Model(config.architecture, stored.get("params", {}), stored["constants"])
     adam = steps.adam_state(model.params)._replace(**stored["adam"])
-    return TrainState(model, adam), stored.get("reports", np.zeros((0, 2), np.float32))
+    return TrainState(model, adam), stored.get("reports", _NO_REPORTS)
 
 
 @contextlib.contextmanager
@@ -79,6 +87,11 @@ def _saver(config: configs.Config, workdir: Path | None) -> Iterator[Saver]:
 
     with checkpoints.writer(workdir) as manager:
         yield save
+
+
+def untrained(config: configs.Config) -> Model:
+    """The model that training starts from; for `fixed`, the theory's own."""
+    return models.init(config.architecture, (config.n_min, config.n_max), config.seed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,10 +131,7 @@ def train(
         folder is None or folder.is_dir() or not folder.exists(),
         f"the workdir {folder} is a file; give a folder",
     )
-    if folder:
-        state, reports = _resume(config, folder)
-    else:
-        state, reports = steps.init(config), np.zeros((0, 2), np.float32)
+    state, reports = _resume(config, folder) if folder else _start(config)
     state = sharding.replicate(state, mesh)
 
     silent = not progress or jax.process_index() > 0

@@ -35,11 +35,6 @@ def adam_state(params: optax.Params) -> optax.ScaleByAdamState:
     return _ADAM.init(np.zeros(optax.tree.size(params), np.float32))
 
 
-def init(config: Config) -> TrainState:
-    model = models.init(config.architecture, (config.n_min, config.n_max), config.seed)
-    return TrainState(model, adam_state(model.params))
-
-
 @functools.lru_cache(maxsize=4)
 def learning_rates(config: Config) -> np.ndarray:
     """5% warm-up, then cosine decay to 10%."""

@@ -1,0 +1,52 @@
+"""Sacramento from an untrained transformer, beside the exact GP."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from ppd_icl import datasets, reports
+from ppd_icl.plots import predictions
+from ppd_icl.regression.estimator import PPDRegressor
+from ppd_icl.tables.queries import Grid
+
+
+class Demo(NamedTuple):
+    """`gaps` is transformer − exact for each cell, with the exact `sd`."""
+
+    figure: Figure
+    gaps: pd.DataFrame
+    text: str
+
+
+def sacramento_grid() -> Grid:
+    return Grid(pd.DataFrame(datasets.SACRAMENTO_WINDOW), 100)
+
+
+def run() -> Demo:
+    X, y = datasets.sacramento()
+    grid = sacramento_grid()
+    queries = grid.table()
+    fitted = PPDRegressor(bins=256).fit(X, y)
+    reports.describe_fit(fitted)
+    ours, exact = (
+        m.predict_distribution(queries) for m in (fitted, fitted.exact_twin())
+    )
+    summaries = {"transformer": ours.summary(), "exact GP": exact.summary()}
+    gaps = summaries["transformer"] - summaries["exact GP"]
+    lines = [
+        f"{len(y)} homes, {len(queries):,} cells ({ours.certified.sum():,} certified), {fitted.bins} bins.",
+        f"Depth {ours.depth.min()} to {ours.depth.max()} kernel-attention layers; "
+        f"{ours.layers.min()} to {ours.layers.max()} layers in all.",
+        "Gap to the exact GP, in $/sq ft:",
+    ]
+    for name, gap in zip(("mean", "5%", "95%"), gaps.abs().T.to_numpy(), strict=True):
+        lines.append(
+            f"  {name:<5} RMS {np.sqrt(np.mean(gap**2)):.3f}   worst {gap.max():.3f}"
+            f" ({np.max(gap / exact.sd):.2%} of a predictive sd)"
+        )
+    figure = predictions.maps(
+        X, y.rename("$ / sq ft"), queries.to_numpy(), summaries, grid.shape
+    )
+    return Demo(figure, gaps.assign(sd=exact.sd), "\n".join(lines))

@@ -1,0 +1,1 @@
+"""Pictures. Each function returns a Matplotlib figure and sets no global style."""

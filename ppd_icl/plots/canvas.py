@@ -1,0 +1,49 @@
+"""Figures that need no display, and are saved whole or not at all."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.figure import Figure
+
+from ppd_icl import files
+from ppd_icl.errors import require
+
+
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:
+        """Shows the figure in a notebook, where pyplot has not been set up."""
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=90)
+        return buffer.getvalue()
+
+
+def panels(
+    rows: int = 1,
+    columns: int = 1,
+    size: tuple[float, float] = (4.2, 3.2),
+    **options: Any,
+) -> tuple[Figure, Any]:
+    """A figure with a two-dimensional array of axes, each of this size in inches."""
+    figure = _Figure((size[0] * columns, size[1] * rows), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False, **options)
+
+
+def literal(text: object) -> str:
+    """A user's text, with no `$` left to start mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def check_format(path: files.PathLike | None) -> None:
+    require(
+        not path
+        or Path(path).suffix[1:].lower() in FigureCanvasBase.get_supported_filetypes(),
+        f"cannot draw to {path}; end its name in .png, .pdf or .svg",
+    )
+
+
+def save(figure: Figure, path: files.PathLike, dpi: int = 110) -> None:
+    check_format(path)
+    with files.atomic(path) as scratch:
+        figure.savefig(scratch, format=Path(path).suffix[1:].lower(), dpi=dpi)

@@ -1,0 +1,1 @@
+"""From a table in its own units to a checked predictive distribution."""

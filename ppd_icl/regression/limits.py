@@ -1,0 +1,43 @@
+"""What is refused for its size, before the memory is taken."""
+
+import os
+from pathlib import Path
+
+from ppd_icl.errors import require
+
+MAX_ROWS = 40_000
+MAX_BINS = 16_384
+MAX_FEATURES = 500
+
+
+def check_table(rows: int, features: int) -> None:
+    require(
+        rows <= MAX_ROWS,
+        f"the data have more than {MAX_ROWS:,} rows, the limit for attention over "
+        "all pairs; take a random sample, or split the table by region",
+    )
+    require(
+        features <= MAX_FEATURES,
+        f"{features} features are more than the limit of {MAX_FEATURES}; choose fewer",
+    )
+
+
+def memory_bytes() -> float:
+    """The host's memory, or its container's if that is less; inf if unknown."""
+    sizes = [float("inf")]
+    if hasattr(os, "sysconf"):
+        sizes.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (text := container.read_text().strip()).isdecimal():
+        sizes.append(int(text))
+    return min(sizes)
+
+
+def check_memory(rows: int, itemsize: int, matrices: int) -> None:
+    needed, available = matrices * itemsize * rows**2, 0.9 * memory_bytes()
+    require(
+        needed <= available,
+        f"{rows:,} rows need {needed / 2**30:.1f} GiB, and this machine has "
+        f"{available / 2**30:.1f}; take a random sample of at most "
+        f"{min(rows * (available / needed) ** 0.5, rows):,.0f} rows",
+    )

@@ -1,0 +1,174 @@
+"""A predictive distribution in a table's own units, as NumPy arrays."""
+
+import collections
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
+
+from ppd_icl.bins import Binned
+from ppd_icl.distributions import Mixture, Normal
+from ppd_icl.errors import require
+
+Distribution = Normal | Mixture | Binned
+
+# A query's bins may miss this much mass before its answer is uncertified.
+OUTSIDE = 0.01
+
+_CRPS_LEVELS = (np.arange(400) + 0.5) / 400
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _call(distribution: Distribution, name: str, *arguments: Any) -> Any:
+    member = getattr(distribution, name)
+    return member(*arguments) if arguments else member
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictive:
+    """One distribution for each query. Methods take a number, or one for each.
+
+    Attributes:
+      distribution: of y, or of log y if `log`.
+      answered: False where there is no answer, and every summary is NaN.
+      error: a bound on the mean's error in sd, and on the variance's relative error.
+      certified: the error is within tolerance, and any bins hold the distribution.
+      depth: kernel-attention layers used; 0 for the closed form.
+      layers: all layers used.
+    """
+
+    distribution: Distribution
+    log: bool
+    answered: NDArray
+    error: NDArray
+    certified: NDArray
+    depth: NDArray
+    layers: NDArray
+
+    def _get(self, name: str, *arguments: ArrayLike) -> NDArray:
+        each = [
+            np.broadcast_to(np.asarray(a, float), self.answered.shape)
+            for a in arguments
+        ]
+        with jax.enable_x64(True):
+            values = np.asarray(_call(self.distribution, name, *each))
+        return np.where(self.answered, values.T, np.nan).T
+
+    def _mgf(self, t: float) -> NDArray:
+        with jax.enable_x64(True):
+            return np.where(
+                self.answered, np.asarray(_call(self.distribution, "mgf", t)), np.nan
+            )
+
+    def _inner(self, y: ArrayLike) -> NDArray:
+        y = np.asarray(y, float)
+        with np.errstate(divide="ignore"):
+            return np.log(np.maximum(y, 0)) if self.log else y
+
+    @property
+    def mean(self) -> NDArray:
+        """Under the log transform this is E y, which is above exp(E log y)."""
+        return self._mgf(1.0) if self.log else self._get("mean")
+
+    @property
+    def sd(self) -> NDArray:
+        if not self.log:
+            return np.sqrt(self._get("variance"))
+        if isinstance(self.distribution, Normal):  # Keeps the digits of a small τ.
+            return self.mean * np.sqrt(np.expm1(self._get("variance")))
+        return np.sqrt(self._mgf(2.0) - self.mean**2)
+
+    def quantile(self, level: ArrayLike) -> NDArray:
+        level = np.asarray(level, float)
+        require(
+            np.all((level >= 0) & (level <= 1)),
+            "a quantile's level must lie between 0 and 1; write 5% as 0.05",
+        )
+        values = self._get("quantile", level)
+        return np.exp(values) if self.log else values
+
+    def cdf(self, y: ArrayLike) -> NDArray:
+        return self._get("cdf", self._inner(y))
+
+    def exceeds(self, y: ArrayLike) -> NDArray:
+        """P(Y > y)."""
+        return self._get("survival", self._inner(y))
+
+    def log_density(self, y: ArrayLike) -> NDArray:
+        inner = self._inner(y)
+        jacobian = np.where(np.isfinite(inner), inner, 0) if self.log else 0
+        return self._get("log_density", inner) - jacobian
+
+    def crps(self, y: ArrayLike) -> NDArray:
+        """Exact; under the log transform, twice the mean of 400 quantile losses."""
+        if not self.log:
+            return self._get("crps", y)
+        misses = ((np.asarray(y) - self.quantile(p), p) for p in _CRPS_LEVELS)
+        return 2 * np.mean([miss * (p - (miss < 0)) for miss, p in misses], 0)
+
+    def sample(self, count: int, seed: int = 0) -> NDArray:
+        """[count, queries]. Queries are drawn apart, so a row is not a surface."""
+        levels = np.random.default_rng(seed).random((count, len(self.answered)))
+        return np.array([self.quantile(row) for row in levels])
+
+    def _binned(self) -> Binned:
+        require(isinstance(self.distribution, Binned), "there are no bins; set `bins`")
+        return self.distribution  # type: ignore[return-value]
+
+    @property
+    def edges(self) -> NDArray:
+        edges = self._binned().edges
+        return np.exp(edges) if self.log else edges
+
+    @property
+    def probabilities(self) -> NDArray:
+        """[queries, bins]."""
+        self._binned()
+        return self._get("probabilities")
+
+    @property
+    def outside(self) -> NDArray:
+        """The mass that the bins do not hold."""
+        return self._binned().outside
+
+    def summary(self) -> pd.DataFrame:
+        """The `mean`, and the 5% and 95% quantiles as `low` and `high`."""
+        low, high = self.quantile(0.05), self.quantile(0.95)
+        return pd.DataFrame({"mean": self.mean, "low": low, "high": high})
+
+    def doubts(self, among: NDArray | bool = True) -> collections.Counter[str]:
+        """How many of these queries have each problem; see `describe_doubts`."""
+        cut = np.zeros_like(self.answered)
+        if isinstance(self.distribution, Binned):
+            cut = self.outside > OUTSIDE
+        kinds = {
+            "queries": np.ones_like(cut),
+            "cut": cut,
+            "diverged": ~self.answered & ~cut,
+            "uncertified": self.answered & ~self.certified & ~cut,
+        }
+        return +collections.Counter(
+            {k: int(np.sum(v & among)) for k, v in kinds.items()}
+        )
+
+
+_DOUBTS = {
+    "diverged": "have no answer, since the solver diverged or gave a variance ≤ 0; "
+    "use conjugate_gradient, a smaller step or more depth",
+    "uncertified": "are not certified to be within the tolerance of the exact GP; "
+    "use conjugate_gradient with automatic depth and precision, or the exact GP",
+    "cut": "have over 1% of their mass outside the bins (over half, and the results "
+    "are left empty); widen the bin range",
+}
+
+
+def describe_doubts(counts: collections.Counter[str]) -> list[str]:
+    return [
+        f"{counts[kind]:,} of {counts['queries']:,} queries {text}"
+        for kind, text in _DOUBTS.items()
+        if counts[kind]
+    ]

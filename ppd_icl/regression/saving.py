@@ -1,0 +1,65 @@
+"""The file of a fitted estimator: JSON, so that it outlives library versions."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ppd_icl import files, naming
+from ppd_icl.errors import InputError
+from ppd_icl.training import storage
+
+FORMAT, FORMAT_VERSION = "ppd-icl regressor", 1
+
+# The arguments that the fitted values depend on.
+FITTED_WITH = (
+    "kernel",
+    "lengthscale",
+    "amplitude",
+    "noise",
+    "prior_mean",
+    "target_transform",
+    "lonlat",
+    "checkpoint",
+    "max_fit_rows",
+)
+
+
+class Saved(NamedTuple):
+    params: dict[str, Any]
+    feature_names: Any
+    target_name: str
+    x: NDArray
+    y: NDArray
+    fitted: dict[str, Any]
+
+
+def write(path: files.PathLike, saved: Saved) -> None:
+    params = {
+        k: naming.name_of(v) if callable(v) else v for k, v in saved.params.items()
+    }
+    if params["checkpoint"] is not None:
+        params["checkpoint"] = storage.to_dict(params["checkpoint"])
+    files.write_json(
+        path, FORMAT, FORMAT_VERSION, saved._replace(params=params)._asdict()
+    )
+
+
+def read(path: files.PathLike) -> Saved:
+    stored = files.read_json(path, FORMAT, FORMAT_VERSION)
+    try:
+        params = stored["params"]
+        if params["checkpoint"] is not None:
+            params["checkpoint"] = storage.from_dict(params["checkpoint"])
+        fitted = {
+            k: np.asarray(stored["fitted"][k], float)
+            for k in ("lengthscale", "amplitude", "noise")
+        }
+        x, y = (np.asarray(stored[name], float) for name in "xy")
+        return Saved(
+            params, stored["feature_names"], stored["target_name"], x, y, fitted
+        )
+    except (KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} is damaged ({error!r}); fit and save it again"
+        ) from None

@@ -1,0 +1,221 @@
+"""Streams a fitted model's answers to CSV files and a plot: the `predict` command."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+import tqdm
+
+from ppd_icl import files
+from ppd_icl.errors import require, warn
+from ppd_icl.regression import units, validation
+from ppd_icl.regression.estimator import PPDRegressor
+from ppd_icl.regression.predictive import Predictive, describe_doubts
+from ppd_icl.tables import writing
+from ppd_icl.tables.queries import Batch, Grid, QueryFile
+
+BATCH = 16_384
+MAX_PLOTTED = 1_000_000
+
+logger = logging.getLogger("ppd_icl")
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What to write. An `output` of None is standard output."""
+
+    output: files.PathLike | None = None
+    probabilities: files.PathLike | None = None
+    plot: files.PathLike | None = None
+    quantiles: tuple[float, ...] = (0.05, 0.5, 0.95)
+    exceeds: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        require(
+            all(0 < level < 1 for level in self.quantiles),
+            "quantiles must lie strictly between 0 and 1; write 5% as 0.05",
+        )
+        require(np.isfinite(self.exceeds).all(), "exceeds must list finite numbers")
+        if self.plot:
+            from ppd_icl.plots import canvas  # Matplotlib is slow to import.
+
+            canvas.check_format(self.plot)
+
+    def check(self, estimator: PPDRegressor, queries: QueryFile | Grid) -> None:
+        """Refuses what cannot be done; it needs no fit."""
+        require(
+            estimator.bins or not self.probabilities,
+            "--probabilities needs bins; give --bins",
+        )
+        require(
+            not self.plot or queries.count() <= MAX_PLOTTED,
+            f"a plot takes at most {MAX_PLOTTED:,} queries; use fewer, or leave --plot out",
+        )
+
+
+def describe_fit(fitted: PPDRegressor) -> None:
+    def digits(values: object) -> str:
+        return ",".join(f"{value:.6g}" for value in np.atleast_1d(values))  # type: ignore[call-overload]
+
+    logger.info(
+        f"{len(fitted.y_train_):,} rows; features: {', '.join(fitted.training_table()[0])}"
+    )
+    names = ("lengthscale", "amplitude", "noise", "prior_mean")
+    logger.info(
+        " ".join(f"{name}={digits(getattr(fitted, f'{name}_'))}" for name in names)
+    )
+    if fitted.mixture_ is not None:
+        for row in fitted.mixture_.itertuples():
+            logger.info(
+                f"mixture weight {row.weight:.4f}: lengthscale={digits(row.lengthscale)} noise={row.noise:.6g}"
+            )
+
+
+def _label(value: float) -> str:
+    return np.format_float_positional(value, trim="-")
+
+
+def _results(
+    predictive: Predictive, fitted: PPDRegressor, request: Request
+) -> pd.DataFrame:
+    columns = {"mean": predictive.mean, "sd": predictive.sd}
+    columns |= {f"q{_label(p)}": predictive.quantile(p) for p in request.quantiles}
+    columns |= {
+        f"p_exceeds_{_label(v)}": predictive.exceeds(v) for v in request.exceeds
+    }
+    if fitted.bins:
+        columns["outside"] = predictive.outside
+    if not fitted.exact:
+        columns["certified"] = predictive.certified
+    return pd.DataFrame(columns)
+
+
+def _probabilities(predictive: Predictive) -> pd.DataFrame:
+    names = [
+        f"({low!r}, {high!r}]"
+        for low, high in itertools.pairwise(predictive.edges.tolist())
+    ]
+    return pd.DataFrame(predictive.probabilities, columns=names)
+
+
+def _answers(
+    fitted: PPDRegressor, queries: QueryFile | Grid, progress: bool
+) -> Iterator[tuple[Batch, np.ndarray, Predictive]]:
+    """Each batch, which of its rows can be answered, and the answers to all rows."""
+    posterior = fitted.posterior_
+    size = min(BATCH, max(256, 2**22 // ((fitted.bins or 1) * len(posterior.gps))))
+    pending: collections.deque[tuple[Batch, np.ndarray]] = collections.deque()
+
+    def features() -> Iterator[np.ndarray]:
+        for batch in queries.batches(size):
+            usable = np.isfinite(batch.x).all(1)
+            if lonlat := posterior.units.lonlat:
+                usable &= units.on_globe(batch.x, lonlat)
+            pending.append((batch, usable))
+            # A row that cannot be answered keeps its place behind a stand-in.
+            yield np.where(usable[:, None], batch.x, fitted.X_train_[0])
+
+    with tqdm.tqdm(
+        total=queries.count(),
+        unit="query",
+        unit_scale=True,
+        delay=0.5,
+        disable=not progress,
+    ) as bar:
+        for predictive in posterior.stream(features(), bar.update):
+            yield *pending.popleft(), predictive
+
+
+def _placed(table: pd.DataFrame, usable: np.ndarray) -> pd.DataFrame:
+    return table[usable].reindex(table.index)
+
+
+def write_predictions(
+    fitted: PPDRegressor,
+    queries: QueryFile | Grid,
+    request: Request,
+    progress: bool = False,
+) -> None:
+    """Memory does not grow with the queries, except for those kept to be plotted."""
+    request.check(fitted, queries)
+    doubts, depths, plotted, skipped = (
+        collections.Counter[str](),
+        collections.Counter[tuple](),
+        [],
+        0,
+    )
+    with contextlib.ExitStack() as stack:
+        output = stack.enter_context(writing.destination(request.output))
+        if request.probabilities:
+            bins_output = stack.enter_context(
+                writing.destination(request.probabilities)
+            )
+        for index, (batch, usable, predictive) in enumerate(
+            _answers(fitted, queries, progress)
+        ):
+            results = _placed(_results(predictive, fitted, request), usable)
+            writing.append(writing.beside(batch.columns, results), output, index == 0)
+            if request.probabilities:
+                table = _placed(_probabilities(predictive), usable)
+                writing.append(
+                    writing.beside(batch.columns, table), bins_output, index == 0
+                )
+            if request.plot:
+                summary = _placed(predictive.summary(), usable)
+                plotted.append((batch.x, summary.assign(observed=batch.observed)))
+            doubts += predictive.doubts(usable)
+            depths.update(
+                zip(predictive.depth[usable], predictive.layers[usable], strict=True)
+            )
+            skipped += int(np.sum(~usable))
+        if request.plot:
+            xs, summaries = zip(*plotted, strict=True)
+            _plot(
+                fitted, np.vstack(xs), pd.concat(summaries), queries.shape, request.plot
+            )
+
+    if depths and not fitted.exact:
+        (low, low_layers), (high, high_layers) = min(depths), max(depths)
+        mean = (
+            sum(depth * count for (depth, _), count in depths.items()) / depths.total()
+        )
+        logger.info(
+            f"depth {low} to {high} kernel-attention layers (mean {mean:.1f}); {low_layers} to {high_layers} layers in all"
+        )
+    if skipped:
+        warn(
+            f"{skipped:,} query rows have a missing or impossible feature, and their results are left empty"
+        )
+    for message in describe_doubts(doubts):
+        warn(message)
+
+
+def _plot(
+    fitted: PPDRegressor,
+    x: np.ndarray,
+    summary: pd.DataFrame,
+    shape: tuple[int, ...] | None,
+    path: files.PathLike,
+) -> None:
+    from ppd_icl.plots import canvas, predictions  # Matplotlib is slow to import.
+
+    X, y = fitted.training_table()
+    if X.shape[1] == 1:
+        figure = predictions.band(X, y, x, summary)
+    elif X.shape[1] == 2:
+        figure = predictions.maps(X, y, x, {"": summary}, shape)
+    elif summary.observed.notna().any():
+        figure = predictions.against_observed(
+            summary.observed, summary, y.name, "the queries"
+        )
+    else:
+        rows = validation.held_out_rows(fitted)
+        figure = predictions.against_observed(
+            rows.observed, rows, y.name, "the data, each fifth held out in turn"
+        )
+    canvas.save(figure, path)
