@@ -1,7 +1,7 @@
 """Measures a trained or a theory-set model against the exact PPD, on fresh tasks.
 
   ppd-icl evaluate --checkpoint=out/run --n=64,128,960
-  ppd-icl evaluate --construction=conjugate_gradient --depth=32 --prior=rbf --d=16 --n=960
+  ppd-icl evaluate --construction=conjugate_gradient --depth=32 --d=16 --n=960
 
 Writes a row for each n and metric, with its standard error over contexts.
 """
@@ -18,7 +18,8 @@ _FLAGS = [
         "string",
         "checkpoint",
         None,
-        "A workdir, a model file, or a shipped name. Of the model's flags only --inputs then applies.",
+        "A workdir, a model file, or a shipped name. Of the model's flags only "
+        "--inputs then applies.",
     ),
     ("integers", "n", "64,128", "Context sizes."),
     ("integer", "contexts", 128, "Contexts at each n."),
@@ -64,7 +65,8 @@ def command(values: cli.Flags) -> None:
     )
     for row in table.query("metric == 'invalid' and value > 0").itertuples():
         warn(
-            f"at n = {row.n}, {row.value:.1%} of the answers diverged or have a variance ≤ 0; they count as TV 1"
+            f"at n = {row.n}, {row.value:.1%} of the answers diverged or have a "
+            "variance ≤ 0; they count as TV 1"
         )
     writing.write(table, values.output)
 

@@ -1,6 +1,5 @@
 """The flags that `train` and `evaluate` share: the tasks, and the architecture."""
 
-
 FLAGS = [
     (
         "string",

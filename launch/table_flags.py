@@ -13,7 +13,8 @@ _DATA = [
         "list",
         "features",
         None,
-        "Columns to predict from. By default all that hold numbers which vary, but no row numbers.",
+        "Columns to predict from. By default all that hold numbers which vary, but no "
+        "row numbers.",
     ),
     (
         "string",

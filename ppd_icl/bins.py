@@ -98,10 +98,11 @@ class Binned:
 
     def quantile(self, level: Array | float) -> Array:
         """The least y in the support with cdf(y) ≥ level."""
-        p = self.probabilities
+        level = self._batched(level)
+        p = jnp.broadcast_to(self.probabilities, (*level.shape, len(self.edges) - 1))
         upper = jnp.cumsum(p, -1)
         # The sum may round to just under 1, and level 1 must still find a bin.
-        level = self._batched(level) * upper[..., -1]
+        level *= upper[..., -1]
         index = jnp.argmax((upper >= level[..., None]) & (p > 0), -1)
         short = (_take(upper, index) - level) / _take(p, index)
         width = jnp.diff(self.edges)[index]

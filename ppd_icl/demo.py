@@ -36,7 +36,8 @@ def run() -> Demo:
     summaries = {"transformer": ours.summary(), "exact GP": exact.summary()}
     gaps = summaries["transformer"] - summaries["exact GP"]
     lines = [
-        f"{len(y)} homes, {len(queries):,} cells ({ours.certified.sum():,} certified), {fitted.bins} bins.",
+        f"{len(y)} homes, {len(queries):,} cells ({ours.certified.sum():,} certified), "
+        f"{fitted.bins} bins.",
         f"Depth {ours.depth.min()} to {ours.depth.max()} kernel-attention layers; "
         f"{ours.layers.min()} to {ours.layers.max()} layers in all.",
         "Gap to the exact GP, in $/sq ft:",

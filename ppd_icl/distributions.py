@@ -93,7 +93,8 @@ class Mixture:
 
     def quantile(self, level: Array | float) -> Array:
         """By bisection between the least and the greatest of the parts' quantiles."""
-        ends = self.parts.quantile(level)
+        level = jnp.broadcast_to(level, self.weights.shape[:-1])
+        ends = self.parts.quantile(level[..., None])
 
         def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
             low, high = bracket

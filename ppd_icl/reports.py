@@ -54,7 +54,8 @@ class Request:
         )
         require(
             not self.plot or queries.count() <= MAX_PLOTTED,
-            f"a plot takes at most {MAX_PLOTTED:,} queries; use fewer, or leave --plot out",
+            f"a plot takes at most {MAX_PLOTTED:,} queries; use fewer, or leave --plot "
+            "out",
         )
 
 
@@ -63,7 +64,8 @@ def describe_fit(fitted: PPDRegressor) -> None:
         return ",".join(f"{value:.6g}" for value in np.atleast_1d(values))  # type: ignore[call-overload]
 
     logger.info(
-        f"{len(fitted.y_train_):,} rows; features: {', '.join(fitted.training_table()[0])}"
+        f"{len(fitted.y_train_):,} rows; features: "
+        f"{', '.join(fitted.training_table()[0])}"
     )
     names = ("lengthscale", "amplitude", "noise", "prior_mean")
     logger.info(
@@ -72,7 +74,8 @@ def describe_fit(fitted: PPDRegressor) -> None:
     if fitted.mixture_ is not None:
         for row in fitted.mixture_.itertuples():
             logger.info(
-                f"mixture weight {row.weight:.4f}: lengthscale={digits(row.lengthscale)} noise={row.noise:.6g}"
+                f"mixture weight {row.weight:.4f}: "
+                f"lengthscale={digits(row.lengthscale)} noise={row.noise:.6g}"
             )
 
 
@@ -185,11 +188,13 @@ def write_predictions(
             sum(depth * count for (depth, _), count in depths.items()) / depths.total()
         )
         logger.info(
-            f"depth {low} to {high} kernel-attention layers (mean {mean:.1f}); {low_layers} to {high_layers} layers in all"
+            f"depth {low} to {high} kernel-attention layers (mean {mean:.1f}); "
+            f"{low_layers} to {high_layers} layers in all"
         )
     if skipped:
         warn(
-            f"{skipped:,} query rows have a missing or impossible feature, and their results are left empty"
+            f"{skipped:,} query rows have a missing or impossible feature, and their "
+            "results are left empty"
         )
     for message in describe_doubts(doubts):
         warn(message)

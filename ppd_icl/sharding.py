@@ -57,7 +57,8 @@ def join_hosts(
     require(
         re.fullmatch(r".+:\d+", str(coordinator))
         and process_id in range(processes or 0),
-        "several hosts need --coordinator=HOST:PORT, --processes=N and a --process_id from 0 to N − 1",
+        "several hosts need --coordinator=HOST:PORT, --processes=N and a --process_id "
+        "from 0 to N − 1",
     )
     # Left alone, the coordinator would listen on every interface.
     jax.distributed.initialize(

@@ -33,7 +33,7 @@ from ppd_icl.transformer import shared
 from ppd_icl.transformer.weights import Head, Layer, Output, Transformer, repeat
 
 SPACING = 1.5
-SHIFTS = np.exp(np.arange(-18, 21.1, SPACING))
+SHIFTS = np.exp(np.arange(-18, 21.1, SPACING)).tolist()
 PROBES = 16
 
 _SOLVERS = tuple(name + suffix for suffix in ("_y", "_z") for name in "arpq")
@@ -133,7 +133,7 @@ def heads(
             probed = dataclasses.replace(context, extra={"probe": probe})
             return forward(mixture_head(gp, depth, shift), probed, queries).readout
 
-        out = jax.vmap(jax.vmap(lane, (None, 0)), (0, None))(probes, SHIFTS)
+        out = jax.vmap(jax.vmap(lane, (None, 0)), (0, None))(probes, jnp.array(SHIFTS))
         log_det = out.pop("log_det")[..., 0].sum(1).mean()
         out = {name: row[0, 0] for name, row in out.items()}
         return -(out["fit"][0] + log_det) / 2, Normal(out["mean"], out["variance"])

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import flax.linen as nn
 import jax
@@ -148,5 +148,5 @@ def predict(
             normal.mean, head.positive(normal.variance, model.gp.noise**2 / 2)
         )
     if module := _head(model, weights):
-        normal = module.apply({"params": model.params["head"]}, normal)
+        normal = cast(Normal, module.apply({"params": model.params["head"]}, normal))
     return Prediction(head.bin_head(normal, model.edges), normal)

@@ -1,5 +1,7 @@
 """A standard prior-fitted network: nothing in it knows about Gaussian processes."""
 
+from typing import Any
+
 import einops
 import flax.linen as nn
 import jax.numpy as jnp
@@ -24,7 +26,7 @@ class PFN(nn.Module):
     def __call__(self, context: Context, queries: Array) -> tuple[Array, Array]:
         """The logits [q, C], and the query tokens [depth + 1, q, width] by layer."""
         context, n = context.cleaned(), len(context.y)
-        dtype = {"param_dtype": queries.dtype}
+        dtype: dict[str, Any] = {"param_dtype": queries.dtype}
 
         def dense(width: int, z: Array) -> Array:
             return nn.Dense(width, precision="highest", **dtype)(z)

@@ -42,7 +42,7 @@ def matrices(weights: Transformer, layer: int) -> Figure:
 def channels(
     weights: Transformer, context: Context, query: np.ndarray, names: Sequence[str]
 ) -> Figure:
-    """Channels over the context tokens, in order of x[0], from light to dark by layer."""
+    """Channels over the context, in order of x[0], from light to dark by layer."""
     history, order = (
         shared.trace(weights, context, query[None]),
         np.argsort(context.x[:, 0]),
@@ -74,7 +74,7 @@ def bins_forming(
 ) -> Figure:
     """The bin head's density at each depth, under the true one."""
     figure, [axes] = panels(1, len(by_depth), (3.2, 2.8), sharey=True)
-    edges, y = equal_edges(-3.0, 3.0, bins), np.linspace(-3, 3, 601)
+    edges, y = equal_edges(-3.0, 3.0, bins), equal_edges(-3.0, 3.0, 600)
     for ax, weights in zip(axes, by_depth, strict=True):
         binned = head.bin_head(
             head.moments(shared.forward(weights, context, query[None])), edges

@@ -95,7 +95,7 @@ def against_observed(
 
 
 def calibration(held_out: pd.DataFrame, target: object) -> Figure:
-    """From `cross_validate`: coverage against its nominal level, and the predictions."""
+    """From `cross_validate`: coverage against its level, and the predictions."""
     figure, [[left, right]] = panels(1, 2, (5, 4.5))
     levels, models = np.linspace(0, 1, 101), held_out.groupby("model", sort=False)
     for (name, rows), style in zip(models, ("-", "--", ":"), strict=False):

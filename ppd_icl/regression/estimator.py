@@ -130,7 +130,7 @@ class PPDRegressor(RegressorMixin, BaseEstimator):
         return X, pd.Series(self.y_train_, name=self.target_name_)
 
     def predict_distribution(self, X: ArrayLike) -> Predictive:
-        """The whole distribution at each row; a DataFrame's columns match by name."""
+        """The whole distribution at each row; columns are matched by name."""
         check_is_fitted(self)
         names = self._feature_names()
         if isinstance(X, pd.DataFrame) and set(names) <= set(X.columns):
@@ -154,7 +154,7 @@ class PPDRegressor(RegressorMixin, BaseEstimator):
         return np.stack([predictive.quantile(p) for p in np.atleast_1d(quantiles)], 1)
 
     def exact_twin(self) -> Self:
-        """The closed form in float64, with no bins, under this fit's hyperparameters."""
+        """The closed form in float64, with no bins, for the same hyperparameters."""
         check_is_fitted(self)
         changes = {
             "exact": True,
@@ -196,6 +196,7 @@ class PPDRegressor(RegressorMixin, BaseEstimator):
         fixed = sorted(set(changes) & set(saving.FITTED_WITH))
         require(
             not fixed,
-            f"a saved model has its own {', '.join(fixed)}; leave that out or fit again",
+            f"a saved model has its own {', '.join(fixed)}; leave that out or fit "
+            "again",
         )
         return cls._restore(saving.read(path), changes)

@@ -101,7 +101,8 @@ def _hyperparameters(
     given = units.standard(_given(p, names))
     if len(y) > 1 and len(given) < 3 and np.abs(y).max() < 1e-8:
         warn(
-            "the target is constant, so that constant is predicted, and its sd means nothing"
+            "the target is constant, so that constant is predicted, and its sd means "
+            "nothing"
         )
         given = {
             "lengthscale": np.ones(len(names)),
@@ -110,7 +111,8 @@ def _hyperparameters(
         } | given
     if len(y) > p["max_fit_rows"] and len(given) < 3:
         logger.info(
-            f"fitting hyperparameters on a random {p['max_fit_rows']:,} of {len(y):,} rows"
+            f"fitting hyperparameters on a random {p['max_fit_rows']:,} of {len(y):,} "
+            "rows"
         )
         rows = np.random.default_rng(0).choice(len(y), p["max_fit_rows"], replace=False)
         x, y = x[rows], y[rows]
@@ -118,9 +120,10 @@ def _hyperparameters(
     settings.warn_about_fit(result, names)
     if "lengthscale" not in given:
         varies = np.bincount(units.groups, ~unit_systems.is_constant(x)) > 0
-        for index in np.flatnonzero(~varies):
+        for index in np.flatnonzero(~varies).tolist():
             warn(
-                f"the feature {names[index]} is constant, and has no effect; leave it out"
+                f"the feature {names[index]} is constant, and has no effect; leave it "
+                "out"
             )
             result.gp.lengthscale[np.equal(units.groups, index)] = 1e30
     return result.gp
@@ -167,7 +170,8 @@ def _edges(p: dict[str, Any], units: Units, y: NDArray, gps: list[GP]) -> NDArra
     width, noise = (ends[1] - ends[0]) / p["bins"], units.y_scale * gps[0].noise
     if width > noise:
         warn(
-            f"the bins ({width:.3g} wide) are coarser than the noise ({noise:.3g}), and "
+            f"the bins ({width:.3g} wide) are coarser than the noise ({noise:.3g}), "
+            "and "
             "will blur narrow predictions; use more bins, a narrower range, or none"
         )
     return np.linspace(ends[0], ends[1], p["bins"] + 1)

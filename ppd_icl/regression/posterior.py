@@ -45,7 +45,7 @@ class Posterior:
         advance: Callable[[float], Any] = lambda count: None,
     ) -> Iterator[Predictive]:
         """One result for each batch of queries, in the table's own units."""
-        kept = np.flatnonzero(self.weights > _NEGLIGIBLE)
+        kept = np.flatnonzero(self.weights > _NEGLIGIBLE).tolist()
         # A mixture rebuilds each pattern for each batch, to hold one at a time.
         only = self._problem(kept[0]) if len(kept) == 1 else None
         for batch in batches:
@@ -63,7 +63,7 @@ class Posterior:
         return Problem(self.gps[h], self.x, self.y, self.solver)
 
     def _predictive(self, found: Answers, weights: NDArray) -> Predictive:
-        answered = ~found.diverged.any(-1)
+        answered = np.asarray(~found.diverged.any(-1))
         centre, scale = self.units.y_centre, self.units.y_scale
         mean = np.where(answered[:, None], centre + scale * found.mean, np.nan)
         variance = np.where(answered[:, None], scale**2 * found.variance, np.nan)

@@ -35,7 +35,7 @@ class Saved(NamedTuple):
 
 
 def write(path: files.PathLike, saved: Saved) -> None:
-    params = {
+    params: dict[str, Any] = {
         k: naming.name_of(v) if callable(v) else v for k, v in saved.params.items()
     }
     if params["checkpoint"] is not None:

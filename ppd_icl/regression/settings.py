@@ -58,7 +58,8 @@ def check(p: dict[str, Any]) -> None:
     least = 2 if p["construction"] == "richardson" else 3
     require(
         p["depth"] == "auto" or _is_count(p["depth"], least, 16 * MAX_DEPTH),
-        f"depth is {p['depth']}; use auto, or a whole number from {least} to {16 * MAX_DEPTH}",
+        f"depth is {p['depth']}; use auto, or a whole number from {least} to "
+        f"{16 * MAX_DEPTH}",
     )
     require(
         p["bins"] is None or _is_count(p["bins"], 2, limits.MAX_BINS),
@@ -162,6 +163,7 @@ def warn_outside_training(model: Model, gp: GP, x: NDArray) -> None:
     }
     if found := [reason for reason, holds in reasons.items() if holds]:
         warn(
-            f"the data are outside what the checkpoint was trained for ({'; '.join(found)}); "
+            "the data are outside what the checkpoint was trained for "
+            f"({'; '.join(found)}); "
             "train one for them, or leave the checkpoint out"
         )

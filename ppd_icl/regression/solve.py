@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
@@ -52,11 +53,11 @@ class Solver:
 class Answers(NamedTuple):
     """For each query. `error` bounds both moments' relative errors, or is inf."""
 
-    mean: NDArray
-    variance: NDArray
-    error: NDArray
-    depth: NDArray
-    layers: NDArray
+    mean: Any
+    variance: Any
+    error: Any
+    depth: Any
+    layers: Any
 
     @property
     def diverged(self) -> NDArray:
@@ -182,7 +183,8 @@ def _check_step(solver: Solver, gp: GP, pattern: tuple) -> None:
         largest = float(gp.amplitude**2 * np.linalg.norm(v) + gp.noise**2)
     if solver.step * largest >= 2:
         raise DivergenceError(
-            f"richardson diverges: the step is {solver.step * largest / 2:.3g} times the "
+            f"richardson diverges: the step is {solver.step * largest / 2:.3g} times "
+            "the "
             "admissible one for these data; use a smaller step, or leave it out"
         )
 
@@ -239,7 +241,7 @@ def _against_reference(
         abs(normal.mean - reference.mean) / least**0.5,
         abs(normal.variance - reference.variance) / least,
     )
-    return jax.numpy.maximum(*gaps) + reference.error
+    return jnp.maximum(*gaps) + reference.error
 
 
 @jax.jit

@@ -89,7 +89,7 @@ def cross_validate(
     seed: int = 0,
     progress: bool = False,
 ) -> Validation:
-    """Hyperparameters are fitted again in each fold, so no held-out row informs them."""
+    """Hyperparameters are fitted again in each fold, without its held-out rows."""
     table: Any = X if isinstance(X, pd.DataFrame) else np.asarray(X)
     labels = np.asarray(y, float)
     require(

@@ -71,7 +71,8 @@ def _encoding(path: Path, given: str | None) -> str:
         if _decodes(path, encoding):
             if encoding == "cp1252" and not given:
                 logger.info(
-                    f"{path} is not UTF-8, and is read as Windows-1252; --encoding sets another"
+                    f"{path} is not UTF-8, and is read as Windows-1252; --encoding "
+                    "sets another"
                 )
             return encoding
     raise InputError(
@@ -136,7 +137,8 @@ class Source:
                 continue
             if len(cells) < width or any(cells[width:]):
                 raise InputError(
-                    f"{self.path}, row {line} has {len(cells)} cells and the header has "
+                    f"{self.path}, row {line} has {len(cells)} cells and the header "
+                    "has "
                     f"{width}; remove the row if it is a note, or quote cells that "
                     f"contain {self.separator!r}"
                 )

@@ -15,7 +15,8 @@ from ppd_icl.tables import numbers
 from ppd_icl.tables.source import Source, fold, open_table
 
 _IDENTIFIER = re.compile(
-    r"|#|unnamed.*|(.*[ _.])?id|(row|record|obs)[ _.]?(names?|number|no|id)?|index|idx|n[or]\.?"
+    r"|#|unnamed.*|(.*[ _.])?id"
+    r"|(row|record|obs)[ _.]?(names?|number|no|id)?|index|idx|n[or]\.?"
 )
 _SUMMARY = re.compile(r"((grand|sub) ?)?(totals?|sum|average|mean):?")
 _CODES = (-999, -9999, -99999)
@@ -59,10 +60,12 @@ def _choose_features(
         chosen = [i for i, r in reasons.items() if r in ("row numbers", "constant")]
         require(
             len(chosen) == 1,
-            f"{source.path} has no column of numbers that vary besides the target; name the features with --features",
+            f"{source.path} has no column of numbers that vary besides the target; "
+            "name the features with --features",
         )
         warn(
-            f"the only possible feature, {source.columns[chosen[0]]!r}, is used although it looks like: {reasons[chosen[0]]}"
+            f"the only possible feature, {source.columns[chosen[0]]!r}, is used "
+            f"although it looks like: {reasons[chosen[0]]}"
         )
     if skipped := [
         f"{source.columns[i]!r} ({r})" for i, r in reasons.items() if i not in chosen
@@ -76,7 +79,8 @@ def _refuse_summary_row(source: Source, cells: pd.DataFrame) -> None:
     is_category = (cells.iloc[:-1] == label).any(axis=None)
     require(
         is_category or not _SUMMARY.fullmatch(fold(label)),
-        f"{source.path}, row {cells.index[-1]} looks like a summary ({label!r}); remove it",
+        f"{source.path}, row {cells.index[-1]} looks like a summary ({label!r}); "
+        "remove it",
     )
 
 
@@ -114,7 +118,8 @@ def read_training(
     names = [source.columns[i] for i in (*chosen, target_column)]
     require(
         len(set(names)) == len(names),
-        f"a column is used twice among {', '.join(names)}; name each feature once, and not the target",
+        f"a column is used twice among {', '.join(names)}; name each feature once, and "
+        "not the target",
     )
     columns = zip((*chosen, target_column), names, strict=True)
     table = pd.DataFrame({name: parser.parse(cells, i, name) for i, name in columns})
@@ -128,11 +133,13 @@ def _complete_rows(table: pd.DataFrame, path: str) -> tuple[pd.DataFrame, pd.Ser
     )
     require(
         len(complete),
-        f"no row of {path} is complete (missing: {where}); fill them in, or choose other --features",
+        f"no row of {path} is complete (missing: {where}); fill them in, or choose "
+        "other --features",
     )
     if len(complete) < len(table):
         warn(
-            f"{len(table) - len(complete)} of {len(table)} rows of {path} have missing values and are left out ({where})"
+            f"{len(table) - len(complete)} of {len(table)} rows of {path} have missing "
+            f"values and are left out ({where})"
         )
     for name, values in complete.items():
         if (
@@ -140,6 +147,7 @@ def _complete_rows(table: pd.DataFrame, path: str) -> tuple[pd.DataFrame, pd.Ser
             and values[values > values.min()].min() > values.min() / 2
         ):
             warn(
-                f"{values.min():g} in {name!r} is used as a number; if it marks a missing value, leave those cells empty"
+                f"{values.min():g} in {name!r} is used as a number; if it marks a "
+                "missing value, leave those cells empty"
             )
     return complete.iloc[:, :-1], complete.iloc[:, -1]

@@ -105,11 +105,16 @@ def configure(preset: str = "fast", **settings: Any) -> Config:
         values = [lengthscale] if isinstance(lengthscale, int | float) else lengthscale
         settings["lengthscale"] = tuple(map(float, values))
     tasks = TaskDistribution(**_take(TaskDistribution, settings))
-    given = {"tasks": tasks, "start": preset} | _take(Architecture, settings)
-    architecture = Architecture(**given)
-    run = {"n_min": 64, "n_max": 128, "n_law": "uniform", "seed": 0} | _preset(
-        preset, architecture
+    given: dict[str, Any] = {"tasks": tasks, "start": preset} | _take(
+        Architecture, settings
     )
+    architecture = Architecture(**given)
+    run: dict[str, Any] = {
+        "n_min": 64,
+        "n_max": 128,
+        "n_law": "uniform",
+        "seed": 0,
+    } | _preset(preset, architecture)
     run |= _take(Config, settings)
     require(not settings, f"unknown settings {sorted(settings)}; check their spelling")
     return Config(architecture, **run)

@@ -160,6 +160,7 @@ def _require_finite(reports: np.ndarray, first: int, workdir: Path | None) -> No
     if bad.size:
         kept = f", and the last good checkpoint is kept in {workdir}" if workdir else ""
         raise DivergenceError(
-            f"the loss or its gradient is not finite at step {first + bad[0] + 1}{kept}; "
+            "the loss or its gradient is not finite at step "
+            f"{first + bad[0] + 1}{kept}; "
             "lower the learning rate or the step, or normalise"
         )

@@ -1,5 +1,7 @@
 """The bin head: two moments to ψ, ψ to logits, logits to bin probabilities."""
 
+from typing import Any
+
 import chex
 import flax.linen as nn
 import jax
@@ -69,7 +71,7 @@ class MLPHead(nn.Module):
     @nn.compact
     def __call__(self, normal: Normal) -> Normal:
         z = jnp.stack([normal.mean, jnp.log(normal.variance)], -1)
-        options = {"precision": "highest", "param_dtype": z.dtype}
+        options: dict[str, Any] = {"precision": "highest", "param_dtype": z.dtype}
         hidden = nn.relu(nn.Dense(self.width, **options)(z))
         out = nn.Dense(2, kernel_init=nn.initializers.zeros, **options)(hidden)
         # A residual network in (μ, log τ) keeps ψ₂ < 0, so the logits have a peak.

@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy, against the peers and the hardware's limit."""

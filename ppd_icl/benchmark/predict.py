@@ -1,0 +1,167 @@
+"""Sacramento's 10,000 queries, against the peers, a plain solver and the limit."""
+
+import functools
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from ppd_icl import constructions, datasets, demo, sharding
+from ppd_icl.benchmark import handwritten, peers, timing
+from ppd_icl.benchmark.timing import Row
+from ppd_icl.gp import exact
+from ppd_icl.regression.chunks import map_chunks
+from ppd_icl.regression.estimator import PPDRegressor
+from ppd_icl.tasks import Context
+from ppd_icl.transformer import head, shared
+
+_DEPTH = 14
+
+
+def _gap(answer: Any, truth: Any) -> float:
+    """The worst error of (mean, sd), in sd; more than 1% is a disagreement."""
+    gap = float(np.max(np.abs(np.subtract(answer, truth)) / truth[1]))
+    if not gap <= 0.01:
+        raise AssertionError(f"the answers differ by {gap:.2%} of an sd")
+    return gap
+
+
+def _against_peers(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
+    posterior, units = fitted.posterior_, fitted.posterior_.units
+    problem = (
+        posterior.gps[0],
+        posterior.x,
+        posterior.y,
+        units.features(grid.to_numpy()),
+    )
+
+    def ours(estimator: PPDRegressor) -> tuple[Any, Any]:
+        mean, sd = estimator.predict(grid, return_std=True)
+        return units.labels(mean), sd / units.y_scale
+
+    closed_form = PPDRegressor(exact=True).fit(*fitted.training_table())
+    jobs = {
+        "transformer": functools.partial(ours, fitted),
+        "--exact": functools.partial(ours, closed_form),
+        "scikit-learn": peers.scikit_learn(*problem),
+        **{
+            k: getattr(peers, k)(*problem)
+            for k in ("tinygp", "gpytorch")
+            if peers.is_installed(k)
+        },
+    }
+    timed = timing.interleaved(jobs | {"matmul": timing.big_matmul()})
+    rate, reference = (
+        timing.MATMUL_FLOPS / timed.pop("matmul").seconds,
+        timed["scikit-learn"],
+    )
+    yield "float32 matmul", "rate", rate / 1e9, "GFLOP/s"
+    for name, (seconds, compile_seconds, answer) in timed.items():
+        yield name, "time", seconds, "s"
+        yield name, "time / scikit-learn's", seconds / reference.seconds, ""
+        yield name, "first run's extra time", compile_seconds, "s"
+        yield name, "worst gap to scikit-learn", _gap(answer, reference.result), "sd"
+    # Only the layers that a query needed count, not those it sat through.
+    depth = fitted.predict_distribution(grid).depth
+    flops = 2 * len(posterior.y) ** 2 * np.sum(depth - 1.0)
+    yield "transformer", "mean depth", depth.mean(), "layers"
+    yield (
+        "transformer",
+        "share of the matmul rate",
+        flops / timed["transformer"].seconds / rate,
+        "",
+    )
+
+
+def _against_handwritten(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
+    posterior = fitted.posterior_
+    gp, context = jax.device_put((posterior.gps[0], Context(posterior.x, posterior.y)))
+    weights = constructions.conjugate_gradient(gp, _DEPTH)
+    pattern, system = shared.encode(weights, context), exact.system(gp, context)
+    layers = jax.jit(lambda *inputs: head.moments(shared.forward(*inputs)))
+    solvers = {
+        "shared": lambda q: layers(weights, context, q, pattern),
+        "plain": lambda q: handwritten.conjugate_gradient(
+            gp, system, context.x, context.y, q, _DEPTH - 2
+        ),
+    }
+    queries, mesh = (
+        posterior.units.features(grid.to_numpy()),
+        sharding.mesh(jax.local_devices()),
+    )
+    timed = timing.interleaved(
+        {k: functools.partial(map_chunks, f, queries, mesh) for k, f in solvers.items()}
+    )
+    work = f"shared evaluator, L = {_DEPTH}"
+    yield (
+        work,
+        "time / a hand-written solver's",
+        timed["shared"].seconds / timed["plain"].seconds,
+        "",
+    )
+    yield (
+        work,
+        "worst gap to it",
+        _gap(*((t.result.mean, t.result.sd) for t in timed.values())),
+        "sd",
+    )
+
+
+def _whole_command() -> Iterator[Row]:
+    data, target = str(datasets.DATA / "sacramento.csv"), "price_per_sqft"
+    with tempfile.TemporaryDirectory() as folder:
+        ours, theirs = f"{folder}/ours.csv", f"{folder}/theirs.csv"
+        commands = {
+            "ours": [
+                "-m",
+                "ppd_icl.launch.predict",
+                f"--data={data}",
+                f"--target={target}",
+                "--grid=100",
+                f"--output={ours}",
+            ],
+            "theirs": [
+                "-P",
+                str(Path(__file__).with_name("sklearn_script.py")),
+                data,
+                target,
+                theirs,
+            ],
+        }
+        run = functools.partial(subprocess.run, check=True, capture_output=True)
+        timed = timing.interleaved(
+            {
+                k: functools.partial(run, [sys.executable, *c])
+                for k, c in commands.items()
+            },
+            3,
+        )
+        gap = _gap(
+            *(pd.read_csv(path)[["mean", "sd"]].to_numpy().T for path in (ours, theirs))
+        )
+    work = "whole command, fit included"
+    yield work, "time", timed["ours"].seconds, "s"
+    yield (
+        work,
+        "time / a scikit-learn script's",
+        timed["ours"].seconds / timed["theirs"].seconds,
+        "",
+    )
+    yield work, "first run's extra time", timed["ours"].compile_seconds, "s"
+    yield work, "worst gap to it", gap, "sd"
+
+
+def run() -> Iterator[Row]:
+    fitted, grid = (
+        PPDRegressor().fit(*datasets.sacramento()),
+        demo.sacramento_grid().table(),
+    )
+    yield from _against_peers(fitted, grid)
+    yield from _against_handwritten(fitted, grid)
+    yield from _whole_command()

@@ -1,0 +1,62 @@
+"""How time and memory grow with the rows and with the queries."""
+
+import os
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from ppd_icl import reports
+from ppd_icl.benchmark import timing
+from ppd_icl.benchmark.timing import Row
+from ppd_icl.regression.chunks import CHUNK
+from ppd_icl.regression.estimator import PPDRegressor
+from ppd_icl.regression.solve import Problem
+from ppd_icl.tables.queries import Grid
+
+
+def _fitted(n: int) -> PPDRegressor:
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.uniform(0, n**0.5 / 4, (n, 2)), columns=["a", "b"])
+    y = np.sin(X.a) * np.cos(X.b) + 0.5 * rng.standard_normal(n)
+    return PPDRegressor(lengthscale=1.0, amplitude=0.5, noise=0.5).fit(X, y)
+
+
+def _rows(n: int) -> tuple[float, float, float]:
+    """Seconds a kernel layer for one chunk, extra memory, and the certified share."""
+    small, posterior = _fitted(300), _fitted(n).posterior_
+    small.predict(small.training_table()[0])  # The runtime's own memory.
+    before = timing.peak_mib()
+    problem = Problem(posterior.gps[0], posterior.x, posterior.y, posterior.solver)
+    chunk = {"chunk": lambda: problem.answer(posterior.x[:CHUNK] + 0.01)}
+    seconds, _, found = timing.interleaved(chunk, 1 if n > 5000 else 5)["chunk"]
+    return (
+        seconds / (found.depth.max() - 1),
+        timing.peak_mib() - before,
+        np.mean(found.error <= 0.01),
+    )
+
+
+def _queries(side: int) -> tuple[float, float]:
+    fitted, request = _fitted(100), reports.Request(output=os.devnull)
+    X = fitted.training_table()[0]
+    reports.write_predictions(fitted, Grid(X, 100), request)
+    seconds, _ = timing.once(
+        lambda: reports.write_predictions(fitted, Grid(X, side), request)
+    )
+    return seconds, timing.peak_mib()
+
+
+def run() -> Iterator[Row]:
+    for n in (500, 5000, 20_000):
+        seconds, memory, certified = timing.in_fresh_process(_rows, n)
+        work = f"n = {n:,}"
+        yield work, "time a layer, query and n²", seconds / CHUNK / n**2 * 1e12, "ps"
+        yield work, "extra peak memory", memory, "MiB"
+        yield work, "one float32 n × n matrix", 4 * n**2 / 2**20, "MiB"
+        yield work, "certified", certified, ""
+    for side in (100, 316, 1000):
+        seconds, memory = timing.in_fresh_process(_queries, side)
+        work = f"{side**2:,} queries, to CSV"
+        yield work, "time a query", seconds / side**2 * 1e6, "µs"
+        yield work, "peak memory", memory, "MiB"

@@ -1,0 +1,29 @@
+"""Runs the suites, and gathers their rows."""
+
+import logging
+from collections.abc import Sequence
+
+import pandas as pd
+
+from ppd_icl.benchmark import accuracy, predict, scale, train
+from ppd_icl.errors import require
+from ppd_icl.models.architecture import require_choice
+
+SUITES = {
+    "predict": predict.run,
+    "train": train.run,
+    "scale": scale.run,
+    "accuracy": accuracy.run,
+}
+
+
+def run(names: Sequence[str]) -> pd.DataFrame:
+    require(names, f"no suite was named; use {', '.join(SUITES)}")
+    for name in names:
+        require_choice("suite", name, tuple(SUITES))
+    rows = []
+    for name in names:
+        for work, quantity, value, unit in SUITES[name]():
+            logging.getLogger("ppd_icl").info(f"{work}: {quantity}: {value:.3g} {unit}")
+            rows.append((name, work, quantity, float(f"{value:.4g}"), unit))
+    return pd.DataFrame(rows, columns=["suite", "work", "quantity", "value", "unit"])

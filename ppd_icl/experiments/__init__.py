@@ -1,0 +1,1 @@
+"""The paper's figures and tables, and three studies that go beyond them."""

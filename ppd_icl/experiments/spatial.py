@@ -1,0 +1,130 @@
+"""Figures 1 and 15: a trained model, the untrained default and the exact GP on maps."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from sklearn.base import clone
+
+from ppd_icl import datasets, demo
+from ppd_icl.errors import PPDWarning
+from ppd_icl.experiments import jobs
+from ppd_icl.experiments.catalog import Preset
+from ppd_icl.files import PathLike
+from ppd_icl.plots import predictions
+from ppd_icl.regression import validation
+from ppd_icl.regression.estimator import PPDRegressor
+from ppd_icl.tables.queries import Grid
+
+Table = tuple[pd.DataFrame, pd.Series]
+
+
+def walker_context(folder: PathLike) -> Table:
+    """200 of the 470 samples, as in the paper; which 200 is this project's draw."""
+    X, y = datasets.walker_sample(folder)
+    rows = np.sort(np.random.default_rng(0).choice(len(y), 200, replace=False))
+    return X.iloc[rows], y.iloc[rows]
+
+
+def sweep(name: str, data: Table, preset: Preset) -> jobs.Sweep:
+    """A model to be trained on the prior that was fitted to these data."""
+    X, y = data
+    fitted = PPDRegressor().fit(X, y)
+    depth = max(preset.depths)
+    config = preset.config(
+        d=2,
+        depth=depth,
+        n_min=len(y) * 3 // 4,
+        n_max=len(y),
+        # The prior's inputs have variance 1/d, and its labels about 1.
+        lengthscale=np.round(fitted.lengthscale_ / X.std().to_numpy() / 2**0.5, 3),
+        amplitude=round(fitted.amplitude_ / float(y.std()), 3),
+        noise=round(fitted.noise_ / float(y.std()), 3),
+    )
+    return jobs.Sweep(f"{name}-L{depth}", "trained", config)
+
+
+def _estimators(own: jobs.Sweep, data: Table, output: Path) -> dict[str, PPDRegressor]:
+    model = jobs.trained(own.name, own.config, output)
+    untrained = PPDRegressor(bins=256).fit(*data)
+    trained = PPDRegressor(bins=256, checkpoint=model).fit(*data)
+    return {
+        "trained": trained,
+        "untrained": untrained,
+        "exact GP": untrained.exact_twin(),
+    }
+
+
+def _maps(
+    estimators: dict[str, PPDRegressor], data: Table, grid: Grid
+) -> tuple[Figure, dict[str, dict[str, float]]]:
+    queries = grid.table()
+    summaries = {
+        name: e.predict_distribution(queries).summary()
+        for name, e in estimators.items()
+    }
+    gaps = {
+        name: (s["mean"] - summaries["exact GP"]["mean"]).abs()
+        for name, s in summaries.items()
+    }
+    scores = {
+        name: {"gap_rms": float(np.sqrt(np.mean(gap**2))), "gap_max": gap.max()}
+        for name, gap in gaps.items()
+    }
+    return predictions.maps(*data, queries.to_numpy(), summaries, grid.shape), scores
+
+
+def _long(
+    scores: pd.DataFrame, gaps: dict[str, dict[str, float]], prior: str, n: int
+) -> pd.DataFrame:
+    rows = [
+        (model, metric, value, own.get(f"{metric}_stderr"))
+        for model, own in scores.join(pd.DataFrame(gaps).T).iterrows()
+        for metric, value in own.items()
+        if not str(metric).endswith("_stderr")
+    ]
+    return pd.DataFrame(rows, columns=["model", "metric", "value", "stderr"]).assign(
+        prior=prior, d=2, n=n
+    )
+
+
+def sacramento(own: jobs.Sweep, output: Path) -> tuple[pd.DataFrame, Figure]:
+    data = datasets.sacramento()
+    # The trained model's uncertified answers are what is being measured here.
+    with warnings.catch_warnings(action="ignore", category=PPDWarning):
+        estimators = _estimators(own, data, output)
+        figure, gaps = _maps(estimators, data, demo.sacramento_grid())
+        folds = {
+            k: validation.cross_validate(clone(estimators[k]), *data).scores
+            for k in ("trained", "untrained")
+        }
+    scores = {name: table.loc["transformer"] for name, table in folds.items()}
+    scores["exact GP"] = folds["untrained"].loc["exact"]
+    return _long(pd.DataFrame(scores).T, gaps, "sacramento", len(data[1])), figure
+
+
+def walker(
+    own: jobs.Sweep, output: Path, folder: PathLike
+) -> tuple[pd.DataFrame, Figure]:
+    data, (X, y) = walker_context(folder), datasets.walker_truth(folder)
+
+    def score(estimator: PPDRegressor) -> pd.Series:
+        parts = np.array_split(np.arange(len(y)), 6)  # 256 bins for each of 78,000.
+        rows = [
+            validation.pointwise(
+                estimator.predict_distribution(X.iloc[i]), y.to_numpy()[i]
+            )
+            for i in parts
+        ]
+        return validation.summarize(pd.concat(rows, ignore_index=True))
+
+    with warnings.catch_warnings(action="ignore", category=PPDWarning):
+        estimators = _estimators(own, data, output)
+        figure, gaps = _maps(estimators, data, Grid(X, 100))
+        scores = pd.DataFrame({name: score(e) for name, e in estimators.items()}).T
+    # Neighbouring cells are not independent, so no standard error is claimed.
+    return _long(scores, gaps, "walker lake", len(data[1])).assign(
+        stderr=np.nan
+    ), figure

@@ -1,0 +1,152 @@
+"""The figures of the three studies that go beyond the paper."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from ppd_icl import datasets, probes
+from ppd_icl.experiments import catalog, comparison, jobs
+from ppd_icl.experiments.figures import LABELS, colour, curve, legend
+from ppd_icl.plots.canvas import panels
+from ppd_icl.training import loop
+
+
+def mixture(table: pd.DataFrame) -> Figure:
+    figure, [axes] = panels(1, 3, (3.8, 3.6))
+    theirs = datasets.published().query("prior == 'rbf mixture'")
+    for ax, metric in zip(
+        axes, ("binned_tv", "coverage_50", "coverage_90"), strict=True
+    ):
+        for index, (n, rows) in enumerate(table[table.metric == metric].groupby("n")):
+            curve(ax, rows, f"C{index}", f"n = {n}", "depth")
+            own = theirs[(theirs.metric == metric) & (theirs.n == n)]
+            ax.plot(own.depth, own.value, ":x", color=f"C{index}")
+        if metric == "binned_tv":
+            ax.set(yscale="log", ylabel="TV to the exact mixture")
+        else:
+            ax.axhline(int(metric[-2:]) / 100, color="k", linestyle="--", linewidth=1)
+            ax.set_ylabel(LABELS[metric])
+        ax.set_xlabel("depth L")
+    legend(figure)
+    return figure
+
+
+def _cost(rows: pd.DataFrame, queries: int) -> pd.Series:
+    """Multiply-adds for each query in the n² terms: attention, and the patterns."""
+    patterns = (
+        rows.depth - 1
+        if rows.model.iloc[0] in ("calibrated", catalog.NORMALISED)
+        else 1
+    )
+    return catalog.COST_N**2 * (rows.depth - 1 + patterns * (rows.d + 2) / queries)
+
+
+def shallow(table: pd.DataFrame) -> Figure:
+    figure, axes = panels(3, 3, (3.9, 3.0), sharey="row")
+    best = comparison.best_published()
+    for (top, middle, bottom), (d, own) in zip(axes.T, table.groupby("d"), strict=True):
+        tv, calibrated = (
+            own[own.metric == "log_binned_tv"],
+            own[own.model == "calibrated"],
+        )
+        for depth, rows in calibrated.drop(columns="published").groupby("depth"):
+            label = f"calibrated, L = {depth}"
+            curve(
+                top,
+                rows[rows.metric == "log_binned_tv"].merge(best),
+                colour(depth),
+                label,
+            )
+            curve(middle, rows[rows.metric == "coverage_90"], colour(depth), label)
+        middle.axhspan(0.89, 0.91, color="0.93")
+        at_n = tv[tv.n == catalog.COST_N]
+        for (name, rows), marker in zip(at_n.groupby("model"), "osD^v", strict=False):
+            bottom.semilogx(
+                _cost(rows, 64),
+                rows.value,
+                marker=marker,
+                color="k",
+                fillstyle="none",
+                linewidth=0.7,
+                label=name,
+            )
+        theirs = best[(best.d == d) & (best.n == catalog.COST_N)].assign(
+            model=catalog.NORMALISED
+        )
+        bottom.semilogx(_cost(theirs, 64), theirs.published, "k:x")
+        top.set(title=f"d = {d}", xlabel="n")
+        middle.set(xlabel="n")
+        bottom.set(xlabel="multiply-adds a query")
+    for ax, label in zip(
+        axes[:, 0],
+        ("log TV", "90% coverage", f"log TV at n = {catalog.COST_N}"),
+        strict=True,
+    ):
+        ax.set_ylabel(label)
+    legend(figure, columns=5)
+    return figure
+
+
+def over_seeds(table: pd.DataFrame) -> pd.DataFrame:
+    """The mean of several seeds, with the standard error between them."""
+    groups = comparison.tidy(table).groupby(comparison.KEYS, dropna=False, sort=False)
+    merged = groups.agg(
+        value=("value", "mean"), between=("value", "sem"), stderr=("stderr", "mean")
+    )
+    return merged.assign(stderr=merged.between.fillna(merged.stderr)).reset_index()
+
+
+def probe_table(sweeps: list[jobs.Sweep], output: Path) -> pd.DataFrame:
+    """Probes of each trained model, and of the same model before training."""
+    tables = []
+    for sweep in sweeps:
+        config = sweep.config
+        if not config.architecture.is_fixed:
+            pair = {
+                "trained": jobs.trained(sweep.name, config, output),
+                "untrained": loop.untrained(config),
+            }
+            tables += [
+                probes.probe(
+                    model, config.n_max, contexts=4 * min(sweep.contexts, 64)
+                ).assign(model=sweep.label, state=state, seed=config.seed)
+                for state, model in pair.items()
+            ]
+    groups = pd.concat(tables).groupby(
+        ["model", "state", "target", "layer"], sort=False
+    )
+    return groups.r2.agg(r2="mean", stderr="sem").reset_index()
+
+
+def discovery(table: pd.DataFrame) -> Figure:
+    figure, [axes] = panels(1, 2, (4.8, 4.2))
+    for ax, metric in zip(axes, ("log_binned_tv", "coverage_90"), strict=True):
+        ax.axvspan(
+            table.n_min.min(), table.n_max.max(), color="0.93", label="training range"
+        )
+        for index, (name, rows) in enumerate(
+            table[table.metric == metric].groupby("model")
+        ):
+            curve(ax, rows, f"C{index}", str(name))
+        ax.set(xlabel="n at evaluation", ylabel=LABELS[metric], xscale="log")
+    legend(figure, published=False)
+    return figure
+
+
+def probe_maps(table: pd.DataFrame) -> Figure:
+    figure, axes = panels(2, table.model.nunique(), (3.9, 4.2), sharey=True)
+    for ax, ((state, model), rows) in zip(
+        axes.flat, table.groupby(["state", "model"]), strict=True
+    ):
+        r2 = rows.pivot(index="target", columns="layer", values="r2")
+        ax.imshow(r2, cmap="Blues", vmin=0, vmax=1.5, aspect="auto")
+        for (i, j), value in np.ndenumerate(r2):
+            ax.text(j, i, f"{max(value, 0):.2f}", ha="center", va="center", fontsize=7)
+        ax.set_yticks(range(len(r2)), r2.index)
+        ax.set(title=f"{model}, {state}", xlabel="layer")
+    figure.suptitle(
+        "Held-out R² of a linear probe on the query token; below 0 is shown as 0"
+    )
+    return figure

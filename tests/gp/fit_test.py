@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import WhiteKernel
+from support import SKLEARN_KERNELS, sklearn_gp
+
+from ppd_icl import Context, kernels
+from ppd_icl.gp.fit import fit
+
+RNG = np.random.default_rng(0)
+X = RNG.standard_normal((60, 2))
+Y = np.sin(2 * X[:, 0]) + 0.3 * X[:, 1] + 0.2 * RNG.standard_normal(60)
+
+
+@pytest.mark.parametrize("kernel", [kernels.rbf, kernels.matern52])
+def test_likelihood_reaches_scikit_learns_optimum(kernel):
+    gp = fit(X, Y, kernel).gp
+    ard = (
+        SKLEARN_KERNELS[kernel].clone_with_theta([0.0]).set_params(length_scale=[1, 1])
+    )
+    theirs = GaussianProcessRegressor(1.0 * ard + WhiteKernel(0.1)).fit(X, Y)
+    ours = sklearn_gp(gp, Context(X, Y))
+    assert (
+        ours.log_marginal_likelihood_value_
+        > theirs.log_marginal_likelihood_value_ - 1e-3
+    )
+
+
+def test_given_values_are_kept():
+    gp = fit(X, Y, given={"noise": 0.37, "lengthscale": np.array([0.5, 2.0])}).gp
+    assert gp.noise == 0.37 and list(gp.lengthscale) == [0.5, 2.0] and gp.amplitude != 1
+
+
+def test_the_starts_find_a_fast_wiggle_that_a_long_lengthscale_calls_noise():
+    x = np.linspace(-1.7, 1.7, 200)[:, None]
+    gp = fit(x, np.sin(30 * x[:, 0]) + 0.05 * RNG.standard_normal(200)).gp
+    assert gp.lengthscale[0] < 0.2 and 0.03 < gp.noise < 0.08

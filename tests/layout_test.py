@@ -1,0 +1,61 @@
+"""Imports flow one way, and the public names are what the manual says."""
+
+import ast
+import re
+
+import pytest
+from support import ROOT
+
+import ppd_icl
+
+# A part imports from itself and from earlier lines only.
+LEVELS = [
+    "errors distributions",
+    "naming files sharding bins tasks bounds",
+    "kernels metrics",
+    "gp transformer",
+    "constructions",
+    "models",
+    "training evaluation",
+    "regression probes plots",
+    "tables",
+    "datasets reports",
+    "demo",
+    "experiments benchmark",
+]
+LEVEL = {name: i for i, line in enumerate(LEVELS) for name in line.split()}
+PACKAGE = ROOT / "ppd_icl"
+
+
+def imported_parts(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("ppd_icl"):
+            yield from node.module.split(".")[1:2] or [
+                alias.name for alias in node.names
+            ]
+
+
+def test_imports_flow_one_way():
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        late = {
+            part
+            for part in imported_parts(path)
+            if part != own and LEVEL[part] >= LEVEL[own]
+        }
+        assert not late, f"{path} imports {late}"
+
+
+@pytest.mark.parametrize("file", ["shared", "literal", "attention", "dense"])
+def test_evaluators_name_no_channel_of_a_construction(file):
+    tree = ast.parse((PACKAGE / f"transformer/{file}.py").read_text())
+    strings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+    assert not strings & {"kernel", "mean", "reduction", "variance", "a", "r", "p", "q"}
+
+
+def test_every_public_name_exists_is_typed_and_is_documented():
+    typed = set(re.findall(r" as (\w+)", (PACKAGE / "__init__.pyi").read_text()))
+    manual = (ROOT / "docs/api.md").read_text()
+    assert typed == set(ppd_icl.__all__)
+    for name in ppd_icl.__all__:
+        assert getattr(ppd_icl, name).__doc__ and f"`{name}" in manual, name

@@ -1,0 +1,11 @@
+import pytest
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from ppd_icl import PPDRegressor
+
+
+# The checks fit random labels, which rightly draws warnings.
+@pytest.mark.filterwarnings("ignore::ppd_icl.errors.PPDWarning")
+@parametrize_with_checks([PPDRegressor()])
+def test_estimator_checks(estimator, check):
+    check(estimator)

@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+
+from ppd_icl import InputError, PPDWarning, read_training
+from ppd_icl.tables.queries import QueryFile
+
+CLEAN = "größe,site,y\n1.5,a,1200.5\n2.75,b,-3.25\n0.125,c,7\n"
+GERMAN = "größe;site;y\n1,5;a;1.200,5\n2,75;b;-3,25\n0,125;c;7\n"
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(content):
+        path = tmp_path / "table.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
+
+
+SAME = {
+    "decimal commas": GERMAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "pipes": CLEAN.replace(",", "|"),
+    "spaces": CLEAN.replace(",", "   "),
+    "quoted commas": 'größe,y\n"1,5","1200,5"\n"2,75","-3,25"\n"0,125",7\n',
+    "thousands": CLEAN.replace("1200.5", '"1,200.5"').replace("-3", "−3"),
+    "spaced thousands": GERMAN.replace("1.200", "1\u00a0200"),
+    "BOM": CLEAN.encode("utf-8-sig"),
+    "UTF-16": CLEAN.encode("utf-16"),
+    "UTF-16 with no BOM": CLEAN.encode("utf-16-be"),
+    "Windows": CLEAN.replace("\n", "\r\n").encode("cp1252"),
+    "old Mac": CLEAN.replace("\n", "\r"),
+    "titles": "Survey of y\ny\nExported,2020\n\n" + CLEAN,
+    "sep line": "sep=;\n" + GERMAN,
+    "blank rows": CLEAN.replace("5\n", "5\n\n,,\n  \n") + ",,\n",
+    "loose header": CLEAN.replace("größe,site,y", " größe , Site, Y "),
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+}
+
+
+@pytest.mark.parametrize("features", [None, ["GRÖSSE"]])
+@pytest.mark.parametrize("variant", SAME)
+def test_files_as_people_save_them(file, variant, features):
+    X, y = read_training(file(SAME[variant]), "y", features)
+    assert X.to_dict("list") == {"größe": [1.5, 2.75, 0.125]} and list(y) == [
+        1200.5,
+        -3.25,
+        7,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (
+            CLEAN.replace("2.75", "about 2"),
+            "row 3, column 'größe': 'about 2' is not a finite number",
+        ),
+        (CLEAN.replace("-3.25", "inf"), "row 3, column 'y'"),
+        (CLEAN.replace("-3.25", "1e999"), "row 3, column 'y'"),
+        (CLEAN.replace("2.75", '"2,75"'), "row 3, column 'größe'.*decimal mark"),
+        (CLEAN.replace("2.75", "2,75"), "row 3 has 4 cells"),
+        (CLEAN + "Source: a survey\n", "row 5 has 1 cells"),
+        ("site,x,y\na,1.5,2\nb,2.5,3\nTotal,4,5\n", "row 4 looks like a summary"),
+        ('x,y\n1,"1,200"\n3,"2,500"\n', "'1,200' could have .* --decimal"),
+        ("x;y\n1;1.200\n3;950\n", "'1.200' could have"),
+        ("x,z\n1,2\n", "no column 'y'; its columns are 'x', 'z'"),
+        ("x,y,y\n1,2,3\n", "2 columns named"),
+        ("x,y\n", "no rows"),
+        ("x,y\n1,\n3,NA\n", "no row .* is complete"),
+        ("site,y\na,1\nb,2\n", "no column of numbers"),
+        ("", "is empty"),
+        (b"PK\x03\x04...", "save it as CSV"),
+        (b"x,y\n\x81\x8d,2\n", "--encoding"),
+    ],
+)
+def test_a_bad_or_ambiguous_file_names_the_cause(file, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read_training(file(content), "y")
+
+
+def test_the_decimal_mark_can_be_given(file):
+    path = file("x;y\n1;1.200\n3;950\n")
+    assert [read_training(path, "y", decimal=mark)[1].iloc[0] for mark in ".,"] == [
+        1.2,
+        1200,
+    ]
+
+
+@pytest.mark.parametrize("spelling", ["", "NA", "n/a", "NaN", "null", "#N/A", "-", "?"])
+def test_missing_values_are_counted(file, spelling):
+    with pytest.warns(PPDWarning, match="1 of 3 rows .*1 in 'y'"):
+        assert len(read_training(file(CLEAN.replace("-3.25", spelling)), "y")[1]) == 2
+
+
+def test_a_code_for_missing_is_pointed_out(file):
+    with pytest.warns(PPDWarning, match="-999 in 'y'"):
+        read_training(file(CLEAN.replace("-3.25", "-999")), "y")
+
+
+def test_text_constants_and_row_numbers_are_never_silently_features(file, caplog):
+    path = file(
+        ",ID,name,k,year,y\n0,17,a,5,1990,1\n1,40,b,5,1991,2\n2,93,c,5,1992,4\n"
+    )
+    with caplog.at_level("INFO", "ppd_icl"):
+        assert list(read_training(path, "y")[0]) == ["year"]
+    assert (
+        "'' (row numbers), 'ID' (row numbers), 'name' (text), 'k' (constant)"
+        in caplog.text
+    )
+    with pytest.warns(PPDWarning, match="only possible feature, 'x'"):
+        read_training(file("x,y\n0,1\n1,2\n2,0\n"), "y")
+
+
+@pytest.mark.parametrize(
+    "content", ["x\n0,5\nNA\n2\n", 'x\n0.5\n""\n\n2\n', "x,a\n0.5,u\n,\n2,v\n,\n"]
+)
+def test_query_rows_keep_their_place_over_batches(file, content):
+    x = np.vstack([batch.x for batch in QueryFile(file(content), ["x"]).batches(2)])
+    np.testing.assert_array_equal(x[:, 0], [0.5, np.nan, 2])

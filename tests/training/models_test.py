@@ -1,0 +1,161 @@
+import dataclasses
+
+import chex
+import jax
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+from support import padded, problem
+
+import ppd_icl
+from ppd_icl import InputError, configure, evaluation, untrained
+from ppd_icl.models.model import predict
+from ppd_icl.training import losses, step
+
+SMALL = {"d": 2, "depth": 4, "bins": 32, "n_min": 8, "n_max": 8}
+VARIANTS = {
+    "learnable": {},
+    "theory, paper's loss": {
+        "parameterization": "theory",
+        "preset": "paper",
+        "normalize": False,
+        "prior": "blr",
+    },
+    "softmax, mlp": {
+        "softmax": True,
+        "inputs": "unit_norm",
+        "head": "mlp",
+        "loss": "exact_bins",
+    },
+    "momentum": {"construction": "momentum"},
+    "dense": {"parameterization": "dense", "depth": 3},
+    "pfn": {"construction": "pfn", "width": 8, "depth": 2},
+}
+
+
+def shaken(model, size):
+    vector, unravel = ravel_pytree(model.params)
+    return model.replace(
+        params=unravel(
+            vector + size * np.random.default_rng(0).standard_normal(vector.shape)
+        )
+    )
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_gradients_match_finite_differences(variant, x64):
+    config = configure(**SMALL | VARIANTS[variant])
+    model = shaken(untrained(config), 1e-3)
+    batch = evaluation.draw(config.architecture.tasks, 8, contexts=2, queries=3)
+    vector, unravel = ravel_pytree(model.params)
+    remat = variant == "momentum"
+    f = jax.jit(
+        jax.value_and_grad(
+            lambda v: step.batch_loss(
+                model.replace(params=unravel(v)), batch, config.loss, remat
+            )
+        )
+    )
+    direction = np.random.default_rng(1).standard_normal(vector.shape)
+    slope = (f(vector + 1e-7 * direction)[0] - f(vector - 1e-7 * direction)[0]) / 2e-7
+    assert abs(slope) > 1e-4
+    chex.assert_trees_all_close(f(vector)[1] @ direction, slope, rtol=1e-5)
+
+
+def test_padding_and_other_queries_change_no_answer_of_the_pfn():
+    model, (_, context, queries) = (
+        untrained(configure(**SMALL | VARIANTS["pfn"])),
+        problem(),
+    )
+    alone = predict(model, context, queries[:1]).binned.log_probabilities
+    among = predict(model, padded(context), queries).binned.log_probabilities
+    chex.assert_trees_all_close(alone, among[:1], atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["theory", "learnable", "dense"])
+def test_training_cannot_reach_momentums_first_layer_or_readout(kind):
+    model = untrained(
+        configure(**SMALL, construction="momentum", parameterization=kind)
+    )
+    before, after = model.weights, shaken(model, 1.0).weights
+    assert "head" not in model.params
+    chex.assert_trees_all_equal(
+        *(dataclasses.replace(w, blocks=w.blocks[::2]) for w in (before, after))
+    )
+    with pytest.raises(AssertionError):
+        chex.assert_trees_all_close(before.blocks[1], after.blocks[1])
+    assert "label" not in str(jax.tree.structure(after.blocks[1]))
+
+
+def test_the_paper_preset_is_the_published_protocol():
+    config = configure("paper")
+    assert (config.loss, config.steps, config.batch, config.queries) == (
+        "sampled_bin",
+        100_000,
+        128,
+        1,
+    )
+    rates = step.learning_rates(config)
+    np.testing.assert_allclose(rates[[5000, -1]], [2e-4, 2e-5], rtol=1e-3)
+    assert rates.argmax() == pytest.approx(5000, abs=20)
+    model = untrained(config)
+    head = model.weights.blocks[1].layers[0].heads[0]
+    np.testing.assert_allclose(head.value["mean"]["label"], 0.01)
+    np.testing.assert_allclose(head.scales, 0.83)
+    free = [
+        leaf
+        for name, leaf in model.params["weights"].items()
+        if name.startswith("blocks:1")
+    ]
+    assert sum(leaf.size for leaf in free) == 31 * (8 + 6)
+
+
+def test_the_three_losses_agree_in_expectation():
+    gp, context, _ = problem()
+    edges, truth = (
+        np.linspace(-6, 6, 601),
+        ppd_icl.Normal(np.float32([0.2]), np.float32([0.5])),
+    )
+    normal = ppd_icl.Normal(np.float32([0.5]), np.float32([0.8]))
+    prediction = losses.Prediction(
+        ppd_icl.bin_head(normal, jax.device_put(edges)), normal
+    )
+    y = 0.2 + 0.5**0.5 * np.random.default_rng(0).standard_normal(4000)
+    task = losses.Task(context, None, y, truth)
+    entropy = 0.5 * np.log(2 * np.pi * np.e * 0.5) - np.log(0.02)
+    expected = float(losses.kl(prediction, task)[0] + entropy)
+    assert losses.exact_bins(prediction, task)[0] == pytest.approx(expected, abs=1e-3)
+    assert losses.sampled_bin(prediction, task).mean() == pytest.approx(
+        expected, abs=0.03
+    )
+
+
+@pytest.mark.parametrize(("law", "median"), [("uniform", 288), ("log_uniform", 181)])
+def test_a_range_of_n_follows_its_law_with_few_shapes(law, median):
+    config = configure(n_min=64, n_max=512, n_law=law)
+    n, sizes = zip(*(step.context_sizes(config, i) for i in range(1500)), strict=True)
+    assert set(sizes) == {96, 128, 192, 256, 384, 512}
+    assert np.all(np.max(n, 1) <= sizes) and (np.min(n), np.max(n)) == (64, 512)
+    assert np.median(n) == pytest.approx(median, rel=0.06)
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"construction": "conjugate_gradient"},
+        {"softmax": True},
+        {"construction": "pfn", "loss": "kl"},
+        {"stpes": 3},
+    ],
+)
+def test_impossible_settings_are_refused(bad):
+    with pytest.raises(InputError):
+        configure(**bad)
+
+
+def test_probes_find_the_iterates_in_the_construction_that_runs_them():
+    model = untrained(configure(**SMALL, parameterization="fixed", step=1.0))
+    r2 = ppd_icl.probe(model, 8, steps=3, contexts=32).set_index(["target", "layer"]).r2
+    for t in (1, 2, 3):
+        assert r2[f"richardson iterate {t}", t + 1] > 0.9999
+    assert r2["richardson iterate 1", 1] < 0.1 and r2["richardson update 3", 2] < 0.9
