@@ -1,6 +1,7 @@
 """What the library raises and warns with."""
 
 import warnings
+from collections.abc import Collection
 
 
 class InputError(ValueError):
@@ -19,6 +20,12 @@ def require(condition: object, message: str) -> None:
     """Raises `InputError(message)` unless the condition holds."""
     if not condition:
         raise InputError(message)
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    require(
+        value in list(choices), f"unknown {name} {value!r}; use {', '.join(choices)}"
+    )
 
 
 def warn(message: str) -> None:

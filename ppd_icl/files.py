@@ -91,3 +91,16 @@ def read_json(path: PathLike, kind: str, newest: int) -> dict:
     )
     check_version(stored, newest, path)
     return stored
+
+
+@contextlib.contextmanager
+def damage_reported(path: PathLike, cure: str) -> Iterator[None]:
+    """Any failure to make sense of a stored file becomes one line."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # Orbax raises bare `Exception`s, among others.
+        raise InputError(
+            f"{path} is damaged ({type(error).__name__}); {cure}"
+        ) from error

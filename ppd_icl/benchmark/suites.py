@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from ppd_icl.benchmark import accuracy, predict, scale, train
-from ppd_icl.errors import require
-from ppd_icl.models.architecture import require_choice
+from ppd_icl.errors import require, require_choice
 
 SUITES = {
     "predict": predict.run,
@@ -20,7 +19,7 @@ SUITES = {
 def run(names: Sequence[str]) -> pd.DataFrame:
     require(names, f"no suite was named; use {', '.join(SUITES)}")
     for name in names:
-        require_choice("suite", name, tuple(SUITES))
+        require_choice("suite", name, SUITES)
     rows = []
     for name in names:
         for work, quantity, value, unit in SUITES[name]():

@@ -51,7 +51,7 @@ class Preset:
 
 
 PRESETS = {
-    "quick": Preset("quick", "fast", 0.2, (4, 8), (128,), 8, 32, 4),
+    "quick": Preset("quick", "fast", 0.2, (4, 8), (128,), 8, 32, 7),
     "standard": Preset("standard"),
     "paper": Preset("paper", "paper", 1.0, contexts=4096, queries=1),
 }
@@ -72,8 +72,6 @@ def figure_2(preset: Preset) -> list[Sweep]:
         FIGURE_2_PRIORS, ("theory", "learnable"), preset.depths, groups
     ):
         settings = FIGURE_2_PRIORS[prior] | {"depth": depth, "bins": counts[-1]}
-        if preset.name == "quick":  # One padded size, for one compilation.
-            settings["n_min"] = settings["n_max"] * 3 // 4
         config = preset.config(
             prior=prior, parameterization=kind, normalize=False, **settings
         )

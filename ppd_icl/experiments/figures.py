@@ -22,7 +22,7 @@ LABELS = {
     "width_90": "90% width",
     "crps": "CRPS",
 }
-_REFERENCE_STYLES = dict(zip(REFERENCES, ("-.", (0, (5, 1, 1, 1, 1, 1))), strict=True))
+_REFERENCE_STYLES = dict(zip(REFERENCES, ((0, (7, 3)), "-."), strict=True))
 
 
 def colour(depth: Any) -> str:
@@ -131,7 +131,7 @@ def depth_and_bins(table: pd.DataFrame) -> Figure:
 
 def by_model(table: pd.DataFrame) -> Figure:
     """Figure 4, and its ablation."""
-    figure, [[ax]] = panels(size=(7.5, 5.2))
+    figure, [[ax]] = panels(size=(8.8, 5.6))
     trained = table[~table.model.isin(REFERENCES)]
     ax.axvspan(
         trained.n_min.min(), trained.n_max.max(), color="0.93", label="training range"

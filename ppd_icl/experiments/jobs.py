@@ -25,6 +25,8 @@ from ppd_icl.models import model as models
 from ppd_icl.training import config as configs
 from ppd_icl.training import loop, storage
 
+MAX_WORKERS = 8
+
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
@@ -113,7 +115,11 @@ def _in_parallel(groups: list[list[Sweep]], output: Path) -> Iterator[int]:
     """One process to a core: compiling, and small matrices, use threads poorly."""
     work = functools.partial(_measure_group, output=output)
     can_pin = hasattr(os, "sched_getaffinity") and jax.default_backend() == "cpu"
-    cores = sorted(os.sched_getaffinity(0))[: min(len(groups), 8)] if can_pin else []
+    cores = (
+        sorted(os.sched_getaffinity(0))[: min(len(groups), MAX_WORKERS)]
+        if can_pin
+        else []
+    )
     if len(cores) < 2:
         yield from map(work, groups)
         return

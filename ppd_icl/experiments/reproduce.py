@@ -10,7 +10,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ppd_icl import datasets, files
-from ppd_icl.errors import require
+from ppd_icl.errors import require, require_choice
 from ppd_icl.experiments import (
     catalog,
     comparison,
@@ -21,7 +21,6 @@ from ppd_icl.experiments import (
     theory,
 )
 from ppd_icl.experiments.catalog import Preset
-from ppd_icl.models.architecture import require_choice
 from ppd_icl.plots import canvas
 from ppd_icl.training import config as configs
 from ppd_icl.training import storage
@@ -191,7 +190,7 @@ def reproduce(
     require(names, "no figure was named; use all, or numbers such as 2,4")
     for name in names:
         require_choice("figure", name, (*groups, *PAPER, *STUDIES))
-    require_choice("preset", preset, tuple(catalog.PRESETS))
+    require_choice("preset", preset, catalog.PRESETS)
     names = list(
         dict.fromkeys(each for name in names for each in groups.get(name, [name]))
     )

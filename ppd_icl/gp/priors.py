@@ -17,7 +17,7 @@ from jax import Array
 from scipy import optimize, special
 
 from ppd_icl import kernels, naming
-from ppd_icl.errors import require
+from ppd_icl.errors import require, require_choice
 from ppd_icl.gp import exact
 from ppd_icl.kernels import GP
 from ppd_icl.tasks import Context, Task
@@ -91,10 +91,7 @@ class TaskDistribution:
         naming.resolve(self.prior, PRIORS, "prior")
         kernels.get(self.kernel or "rbf")
         require(self.d >= 1, f"d is {self.d}; use at least 1 feature")
-        require(
-            self.inputs in INPUTS,
-            f"unknown inputs {self.inputs!r}; use {', '.join(INPUTS)}",
-        )
+        require_choice("inputs", self.inputs, INPUTS)
         require(
             self.lengthscale is None or len(self.lengthscale) in (1, self.d),
             f"give one lengthscale, or one for each of the {self.d} features",

@@ -1,19 +1,14 @@
 """Everything about a model that is not a number in its variables."""
 
 import dataclasses
-from typing import Any
 
 from ppd_icl import constructions, kernels
-from ppd_icl.errors import require
+from ppd_icl.errors import require, require_choice
 from ppd_icl.gp.priors import TaskDistribution
 
 PARAMETERIZATIONS = ("fixed", "theory", "learnable", "dense")
 HEADS = ("formula", "mlp")
 STARTS = ("fast", "paper")
-
-
-def require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
-    require(value in choices, f"unknown {name} {value!r}; use {', '.join(choices)}")
 
 
 @dataclasses.dataclass(frozen=True)

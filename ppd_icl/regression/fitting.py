@@ -57,7 +57,8 @@ def fit(
     units = unit_systems.measure(x, y, p["prior_mean"], p["amplitude"], lonlat, centre)
     if lonlat:
         names = ["distance", *(name for i, name in enumerate(names) if i not in lonlat)]
-    x, y = units.features(x), units.labels(y)
+    is_flat = unit_systems.is_constant(np.append(y, units.y_centre))
+    x, y = units.features(x), units.labels(y) * ~is_flat
 
     known = known or units.own(_hyperparameters(x, y, names, kernel, units, p))
     gp = gp_fit.fit(x, y, kernel, units.standard(known), units.groups).gp
@@ -99,7 +100,7 @@ def _hyperparameters(
     p: dict[str, Any],
 ) -> GP:
     given = units.standard(_given(p, names))
-    if len(y) > 1 and len(given) < 3 and np.abs(y).max() < 1e-8:
+    if len(y) > 1 and len(given) < 3 and not y.any():
         warn(
             "the target is constant, so that constant is predicted, and its sd means "
             "nothing"

@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppd_icl import files, naming
-from ppd_icl.errors import InputError
 from ppd_icl.training import storage
 
 FORMAT, FORMAT_VERSION = "ppd-icl regressor", 1
@@ -47,7 +46,7 @@ def write(path: files.PathLike, saved: Saved) -> None:
 
 def read(path: files.PathLike) -> Saved:
     stored = files.read_json(path, FORMAT, FORMAT_VERSION)
-    try:
+    with files.damage_reported(path, "fit and save the model again"):
         params = stored["params"]
         if params["checkpoint"] is not None:
             params["checkpoint"] = storage.from_dict(params["checkpoint"])
@@ -59,7 +58,3 @@ def read(path: files.PathLike) -> Saved:
         return Saved(
             params, stored["feature_names"], stored["target_name"], x, y, fitted
         )
-    except (KeyError, TypeError) as error:
-        raise InputError(
-            f"{path} is damaged ({error!r}); fit and save it again"
-        ) from None

@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppd_icl import constructions, kernels
-from ppd_icl.errors import InputError, require, warn
+from ppd_icl.errors import InputError, require, require_choice, warn
 from ppd_icl.gp.fit import Fit
 from ppd_icl.kernels import GP
-from ppd_icl.models.architecture import require_choice
 from ppd_icl.models.model import Model
 from ppd_icl.regression import limits
 from ppd_icl.regression.solve import MAX_DEPTH

@@ -16,7 +16,7 @@ import orbax.checkpoint as ocp
 from flax import traverse_util
 
 from ppd_icl.errors import InputError, require
-from ppd_icl.files import PathLike, check_version
+from ppd_icl.files import PathLike, check_version, damage_reported
 
 FORMAT_VERSION = 1
 
@@ -76,21 +76,11 @@ def load(workdir: PathLike) -> Checkpoint:
     if step is None:
         raise InputError(f"no checkpoint in {workdir}; give the workdir of a run")
     path = folder(workdir) / str(step)
-    with _damage_reported(path):
+    with damage_reported(path, "move it away to fall back on the checkpoint before"):
         metadata = json.loads((path / "metadata" / "metadata").read_text())
-    check_version(metadata, FORMAT_VERSION, path)
-    with _damage_reported(path), ocp.StandardCheckpointer() as reader:
-        flat = reader.restore(path / "state")
-    state = traverse_util.unflatten_dict(flat, sep="|")
-    return Checkpoint(step, metadata["settings"], state)
-
-
-@contextlib.contextmanager
-def _damage_reported(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Orbax raises bare `Exception`s, among others.
-        raise InputError(
-            f"the checkpoint {path} is damaged ({type(error).__name__}); "
-            "move it away to fall back on the one before"
-        ) from error
+        check_version(metadata, FORMAT_VERSION, path)
+        with ocp.StandardCheckpointer() as reader:
+            state = traverse_util.unflatten_dict(
+                reader.restore(path / "state"), sep="|"
+            )
+        return Checkpoint(step, metadata["settings"], state)

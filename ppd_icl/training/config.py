@@ -5,11 +5,10 @@ import math
 from typing import Any
 
 from ppd_icl import naming
-from ppd_icl.errors import require
+from ppd_icl.errors import require, require_choice
 from ppd_icl.gp.priors import TaskDistribution
-from ppd_icl.models.architecture import STARTS, Architecture, require_choice
-
-LOSSES = ("sampled_bin", "exact_bins", "kl")
+from ppd_icl.models.architecture import STARTS, Architecture
+from ppd_icl.training.losses import LOSSES
 
 # The published learning rate and steps, by (is BLR, is theory).
 _PAPER = {
@@ -75,7 +74,7 @@ def _preset(preset: str, architecture: Architecture) -> dict[str, Any]:
     steps = min(max(8000 // architecture.depth, 250), 2000)
     rate = 0.05 if architecture.depth <= 8 else 0.03
     if name == "pfn" or kind == "dense":
-        steps, rate = 10_000, 2e-3 if name == "pfn" else 1e-2
+        steps, rate = 4000, 2e-3 if name == "pfn" else 5e-3
     elif kind == "theory" or not architecture.normalize:
         rate /= 2
     loss = "exact_bins" if name in ("pfn", "mixture") else "kl"

@@ -16,10 +16,8 @@ def sampled_bin(prediction: Prediction, task: Task) -> Array:
 def exact_bins(prediction: Prediction, task: Task) -> Array:
     """Cross-entropy against the exact bin probabilities."""
     truth = bins.integrate(task.truth, prediction.binned.edges).probabilities
-    # A truth that lies wholly beyond the edges has no bin probabilities.
-    truth = jnp.where(
-        jnp.isfinite(task.truth.sd)[:, None], jnp.nan_to_num(truth), truth
-    )
+    # A truth that lies wholly beyond the edges has no bin probabilities, and no loss.
+    truth = jnp.nan_to_num(truth)
     return -jnp.sum(truth * prediction.binned.log_probabilities, -1)
 
 

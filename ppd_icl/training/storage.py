@@ -54,4 +54,6 @@ def load_model(source: files.PathLike) -> Model:
             "ppd_icl.shipped_models()",
         )
         path = SHIPPED / f"{source}.json"
-    return from_dict(files.read_json(path, FORMAT, FORMAT_VERSION))
+    stored = files.read_json(path, FORMAT, FORMAT_VERSION)
+    with files.damage_reported(path, "save the model again"):
+        return from_dict(stored)

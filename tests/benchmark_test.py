@@ -1,0 +1,44 @@
+"""The benchmark's baselines compute what the library does. Nothing here is timed."""
+
+import chex
+import numpy as np
+import pytest
+from support import oracle, problem
+
+from ppd_icl import conjugate_gradient, forward, moments
+from ppd_icl.benchmark import handwritten, peers, timing
+from ppd_icl.gp import exact
+
+
+def test_the_handwritten_solver_takes_the_same_steps(x64):
+    gp, context, queries = problem()
+    plain = handwritten.conjugate_gradient(
+        gp, exact.system(gp, context), context.x, context.y, queries, 3
+    )
+    chex.assert_trees_all_close(
+        plain, moments(forward(conjugate_gradient(gp, 5), context, queries))
+    )
+
+
+@pytest.mark.parametrize(
+    ("peer", "module"), [("scikit_learn", "sklearn"), ("tinygp", "tinygp")]
+)
+def test_peers_are_given_the_same_gp(peer, module):
+    pytest.importorskip(module)
+    gp, context, queries = problem()
+    truth = oracle(gp, context, queries)
+    found = getattr(peers, peer)(gp, context.x, context.y, queries)()
+    np.testing.assert_allclose(found, [truth.mean, truth.variance**0.5], atol=1e-4)
+
+
+def test_runs_take_turns_after_a_first_run_each():
+    calls = []
+    timing.interleaved(
+        {k: lambda k=k: calls.append(k) for k in "ab"}, repeats=2, rest=0
+    )
+    assert "".join(calls) == "ababab"
+
+
+def test_an_unknown_suite_is_refused(refused, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "")  # The command sets its own.
+    assert "unknown suite" in refused("benchmark --suite=speed")

@@ -1,0 +1,51 @@
+"""Files of every format version still open, and give the answers they gave.
+
+Never regenerate tests/stored: a new version adds files, and a migration.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ppd_icl
+from ppd_icl.models.model import predict
+
+STORED = Path(__file__).parent / "stored"
+EXPECTED = json.loads((STORED / "answers.json").read_text())
+X = np.float32([[0, 0.5], [1, -0.5], [-0.7, 0.2]])
+
+
+@pytest.mark.parametrize("name", EXPECTED["models"])
+def test_models(name):
+    context = ppd_icl.Context(X, np.float32([1, -1, 0.5]))
+    binned = predict(ppd_icl.load_model(STORED / name), context, X / 2).binned
+    np.testing.assert_allclose(
+        [binned.mean, binned.variance], EXPECTED["models"][name], atol=1e-4
+    )
+
+
+def test_a_stored_run_resumes(tmp_path):
+    shutil.copytree(STORED / "run-v1", tmp_path, dirs_exist_ok=True)
+    metadata = json.loads((tmp_path / "checkpoints/2/metadata/metadata").read_text())
+    run = ppd_icl.train(ppd_icl.configure(**metadata["settings"]), tmp_path)
+    np.testing.assert_allclose(run.history.loss, EXPECTED["losses"], rtol=1e-3)
+
+
+def test_estimator():
+    fitted = ppd_icl.PPDRegressor.load(STORED / "regressor-v1.json")
+    found = fitted.predict(fitted.training_table()[0][:3], return_std=True)
+    np.testing.assert_allclose(found, EXPECTED["regressor"], rtol=1e-5)
+
+
+def test_other_files_are_refused(tmp_path):
+    with pytest.raises(ppd_icl.InputError, match="is not a ppd-icl model"):
+        ppd_icl.load_model(STORED / "regressor-v1.json")
+    later = json.loads((STORED / "regressor-v1.json").read_text()) | {
+        "format_version": 2
+    }
+    (tmp_path / "later.json").write_text(json.dumps(later))
+    with pytest.raises(ppd_icl.InputError, match="upgrade"):
+        ppd_icl.PPDRegressor.load(tmp_path / "later.json")
