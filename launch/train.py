@@ -16,7 +16,7 @@ from ppd_icl.errors import require
 
 _SETTINGS = model_flags.FLAGS + [
     ("string", "parameterization", "learnable", "fixed, theory, learnable or dense."),
-    ("string", "head", "formula", "formula, or mlp."),
+    ("string", "head", "formula", "formula, bounded (keeps τ ≥ σ²), or mlp."),
     ("integer", "width", 64, "Of the pfn's tokens."),
     ("integer", "n_min", 64, "The smallest context."),
     ("integer", "n_max", 128, "The largest context."),

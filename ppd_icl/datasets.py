@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from ppd_icl.errors import require
 from ppd_icl.files import PathLike
 from ppd_icl.tables.training import read_training
 
@@ -25,6 +26,11 @@ def sacramento() -> tuple[pd.DataFrame, pd.Series]:
 
 
 def walker_sample(folder: PathLike) -> tuple[pd.DataFrame, pd.Series]:
+    """470 samples from Isaaks and Srivastava (1989). They do not ship: gstat is GPL."""
+    for file in ("walker_sample.csv", "walker_exhaustive.csv"):
+        require(
+            (Path(folder) / file).is_file(), f"{folder} has no {file}; {WALKER_HELP}"
+        )
     return read_training(Path(folder) / "walker_sample.csv", "V", ["x", "y"])
 
 

@@ -91,10 +91,23 @@ def figure_2(preset: Preset) -> list[Sweep]:
 
 
 def _main_model(
-    preset: Preset, d: int, depth: int, n_max: int, n: Any, **more: Any
+    preset: Preset,
+    d: int,
+    depth: int,
+    n_max: int,
+    n: Any,
+    head: str = "formula",
+    **more: Any,
 ) -> Sweep:
-    config = preset.config(d=d, depth=depth, n_max=n_max)
-    return preset.sweep(f"rbf-d{d}-L{depth}-n{n_max}", NORMALISED, config, n, **more)
+    config = preset.config(d=d, depth=depth, n_max=n_max, head=head)
+    name = f"rbf-d{d}-L{depth}-n{n_max}" + ("" if head == "formula" else f"-{head}")
+    return preset.sweep(name, NORMALISED, config, n, **more)
+
+
+def _grid_model(preset: Preset, d: int, depth: int, n_max: int, **more: Any) -> Sweep:
+    # At d = 8, under covariate shift, the formula head's τ falls to half of σ².
+    head = "bounded" if d == 8 and preset.training == "fast" else "formula"
+    return _main_model(preset, d, depth, n_max, WIDE_N, head, **more)
 
 
 def references(
@@ -154,7 +167,7 @@ def ablation(preset: Preset) -> list[Sweep]:
 def grid(preset: Preset, d: int, inputs: str) -> list[Sweep]:
     """Figures 5 to 14."""
     trained = [
-        _main_model(preset, d, depth, n_max, WIDE_N, inputs=inputs)
+        _grid_model(preset, d, depth, n_max, inputs=inputs)
         for depth in preset.depths
         for n_max in preset.n_maxes
         if depth >= 4
@@ -196,7 +209,7 @@ def shallow(preset: Preset) -> list[Sweep]:
             )
             sweeps += [
                 preset.sweep(f"calibrated-d{d}-L{depth}", "calibrated", config, WIDE_N),
-                _main_model(preset, d, depth, n_max, WIDE_N),
+                _grid_model(preset, d, depth, n_max),
                 *references(preset, d, depth, [COST_N], ("richardson", *REFERENCES)),
             ]
     return sweeps

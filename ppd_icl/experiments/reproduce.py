@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -37,28 +37,6 @@ logger = logging.getLogger("ppd_icl")
 Artefact = tuple[str, pd.DataFrame, Figure]
 
 
-class Plan(NamedTuple):
-    """The models that a figure needs, and what makes it once they are measured."""
-
-    sweeps: list[jobs.Sweep]
-    make: Callable[[], Iterator[Artefact]]
-
-
-def _curves(
-    name: str,
-    sweeps: list[jobs.Sweep],
-    metrics: Sequence[str],
-    draw: Callable[[pd.DataFrame], Figure],
-    output: Path,
-) -> Iterator[Artefact]:
-    table = jobs.results(sweeps, output).assign(
-        figure="table" if name == "tables" else name
-    )
-    table = studies.over_seeds(table[table.metric.isin(metrics)])
-    table = comparison.beside_published(table)
-    yield name, table, draw(table)
-
-
 def _single(name: str, table: pd.DataFrame, figure: Figure) -> Artefact:
     return name, comparison.beside_published(table.assign(figure=name)), figure
 
@@ -88,56 +66,57 @@ def _curve_spec(
     return sweeps(preset), metrics, drawing
 
 
-def _plan(
-    name: str, preset: Preset, output: Path, walker_dir: files.PathLike | None
-) -> Plan:
-    def cached(
-        stem: str, compute: Callable[[], pd.DataFrame], key: object = preset
-    ) -> pd.DataFrame:
-        return jobs.cached(jobs.cache_path(output, stem, key), compute)
+def _cached(
+    output: Path, stem: str, key: object, compute: Callable, *arguments: object
+) -> pd.DataFrame:
+    return jobs.cached(jobs.cache_path(output, stem, key), lambda: compute(*arguments))
 
+
+def _companion(
+    name: str, sweeps: list[jobs.Sweep], preset: Preset, output: Path
+) -> Iterator[Artefact]:
+    """The second picture of those figures that have one."""
+    if name == "2":
+        contexts = 2 if preset.name == "quick" else 8
+        table = _cached(
+            output, "bound", preset, theory.bound_against_measurement, contexts
+        )
+        yield _single("2_bound", table, theory.draw_bound(table))
+    if name == "discovery":
+        table = _cached(output, "probes", sweeps, studies.probe_table, sweeps, output)
+        yield "discovery_probes", table, studies.probe_maps(table)
+
+
+def _sweeps(name: str, preset: Preset, walker_dir: Any) -> list[jobs.Sweep]:
+    """The models that a figure needs."""
     if name == "1":
-        own = spatial.sweep("sacramento", datasets.sacramento(), preset)
-        return Plan(
-            [own], lambda: iter([_single(name, *spatial.sacramento(own, output))])
-        )
+        return [spatial.sweep("sacramento", datasets.sacramento(), preset)]
     if name == "15":
-        if walker_dir is None:
-            logger.info(f"Figure 15 is skipped: {datasets.WALKER_HELP}")
-            return Plan([], lambda: iter([]))
-        own = spatial.sweep("walker", spatial.walker_context(walker_dir), preset)
-        return Plan(
-            [own],
-            lambda: iter([_single(name, *spatial.walker(own, output, walker_dir))]),
-        )
-    if name == "3":
-        table = cached(
-            "steps",
-            lambda: theory.admissible_steps(10 if preset.name == "quick" else 100),
-        )
-        return Plan(
-            [],
-            lambda: iter([_single(name, table, theory.draw_admissible_steps(table))]),
-        )
-    sweeps, metrics, draw = _curve_spec(name, preset)
+        return [spatial.sweep("walker", spatial.walker_context(walker_dir), preset)]
+    return [] if name == "3" else _curve_spec(name, preset)[0]
 
-    def make() -> Iterator[Artefact]:
-        yield from _curves(name, sweeps, metrics, draw, output)
-        if name == "2":
-            table = cached(
-                "bound",
-                lambda: theory.bound_against_measurement(
-                    2 if preset.name == "quick" else 8
-                ),
-            )
-            yield _single("2_bound", table, theory.draw_bound(table))
-        if name == "discovery":
-            table = cached(
-                "probes", lambda: studies.probe_table(sweeps, output), sweeps
-            )
-            yield "discovery_probes", table, studies.probe_maps(table)
 
-    return Plan(sweeps, make)
+def _make(
+    name: str, sweeps: list[jobs.Sweep], preset: Preset, output: Path, walker_dir: Any
+) -> Iterator[Artefact]:
+    """The figure, once its models are trained and measured."""
+    if name == "1":
+        yield _single(name, *spatial.sacramento(sweeps[0], output))
+    elif name == "15":
+        yield _single(name, *spatial.walker(sweeps[0], output, walker_dir))
+    elif name == "3":
+        trials = 10 if preset.name == "quick" else 100
+        table = _cached(output, "steps", preset, theory.admissible_steps, trials)
+        yield _single(name, table, theory.draw_admissible_steps(table))
+    else:
+        _, metrics, draw = _curve_spec(name, preset)
+        table = jobs.results(sweeps, output)
+        table = table.assign(figure="table" if name == "tables" else name)
+        table = comparison.beside_published(
+            studies.over_seeds(table[table.metric.isin(metrics)])
+        )
+        yield name, table, draw(table)
+        yield from _companion(name, sweeps, preset, output)
 
 
 def _write(table: pd.DataFrame, path: Path) -> None:
@@ -194,22 +173,20 @@ def reproduce(
     names = list(
         dict.fromkeys(each for name in names for each in groups.get(name, [name]))
     )
-    if walker_dir is not None and "15" in names:
-        for file in ("walker_sample.csv", "walker_exhaustive.csv"):
-            require(
-                (Path(walker_dir) / file).is_file(),
-                f"{walker_dir} has no {file}; {datasets.WALKER_HELP}",
-            )
+    if "15" in names and walker_dir is None:
+        logger.info(f"Figure 15 is skipped: {datasets.WALKER_HELP}")
+        names = [name for name in names if name != "15"]
+    chosen = catalog.PRESETS[preset]
+    needs = {name: _sweeps(name, chosen, walker_dir) for name in names}
+    sweeps = [sweep for own in needs.values() for sweep in own]
+
     output = Path(output).resolve()
     output.mkdir(parents=True, exist_ok=True)
-
-    plans = [_plan(name, catalog.PRESETS[preset], output, walker_dir) for name in names]
-    sweeps = [sweep for plan in plans for sweep in plan.sweeps]
     jobs.run(sweeps, output, progress)
-    for plan in plans:
-        for name, table, figure in plan.make():
-            _write(table, output / f"{_stem(name)}.csv")
-            canvas.save(figure, output / f"{_stem(name)}.png", dpi=72)
-            logger.info(f"wrote {output / _stem(name)}.png and .csv")
+    for name, own in needs.items():
+        for made, table, figure in _make(name, own, chosen, output, walker_dir):
+            _write(table, output / f"{_stem(made)}.csv")
+            canvas.save(figure, output / f"{_stem(made)}.png", dpi=72)
+            logger.info(f"wrote {output / _stem(made)}.png and .csv")
     _export_models(sweeps, output)
     _summarize(output)

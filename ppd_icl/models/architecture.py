@@ -7,7 +7,7 @@ from ppd_icl.errors import require, require_choice
 from ppd_icl.gp.priors import TaskDistribution
 
 PARAMETERIZATIONS = ("fixed", "theory", "learnable", "dense")
-HEADS = ("formula", "mlp")
+HEADS = ("formula", "bounded", "mlp")
 STARTS = ("fast", "paper")
 
 
@@ -21,6 +21,8 @@ class Architecture:
       parameterization: `fixed` trains nothing. `theory` trains the construction's
         arguments, `learnable` each weight that it returns and feature scales for
         each layer, and `dense` every channel-to-channel weight.
+      head: how a trained model's moments become ψ. `formula` has two learned
+        scales, `bounded` has none and keeps τ ≥ σ², and `mlp` is a network.
       step: a constant step in place of the start's schedule.
       start: `fast`, or the paper's: steps 0.01, scales 0.83, moved additively.
       sink, normalize_first: see `richardson`.

@@ -76,12 +76,16 @@ def network(architecture: Architecture) -> PFN:
     return PFN(architecture.depth, architecture.width, architecture.bins)
 
 
+def _has_free_readout(model: Model, weights: Transformer) -> bool:
+    """Otherwise τ is left as it is: a floor or a scale would undo its calibration."""
+    return not (model.architecture.is_fixed or parameterizations.is_calibrated(weights))
+
+
 def _head(model: Model, weights: Transformer) -> nn.Module | None:
     if model.architecture.head == "mlp":
         return head.MLPHead()
-    # Learned scales would undo a calibrated readout.
-    plain = model.architecture.is_fixed or parameterizations.is_calibrated(weights)
-    return None if plain else head.FormulaHead()
+    scaled = model.architecture.head == "formula" and _has_free_readout(model, weights)
+    return head.FormulaHead() if scaled else None
 
 
 def init(
@@ -143,10 +147,12 @@ def predict(
 
     weights = model.weights
     normal = head.moments(shared.forward(weights, context, queries, remat=remat))
-    if not (architecture.is_fixed or parameterizations.is_calibrated(weights)):
-        normal = Normal(
-            normal.mean, head.positive(normal.variance, model.gp.noise**2 / 2)
+    if _has_free_readout(model, weights):
+        share, sharpness = (1, 10) if architecture.head == "bounded" else (0.5, 2)
+        variance = head.smooth_max(
+            normal.variance, share * model.gp.noise**2, sharpness
         )
+        normal = Normal(normal.mean, variance)
     if module := _head(model, weights):
         normal = cast(Normal, module.apply({"params": model.params["head"]}, normal))
     return Prediction(head.bin_head(normal, model.edges), normal)

@@ -20,7 +20,7 @@ from ppd_icl.transformer.weights import Block, Head, Layer, Transformer
 
 Arrays = dict[str, Any]
 
-INPUT_CHANNELS = ("one", "is_query")
+_FIXED_PARTS = {"mass", "sink", "gate"}
 
 # Single weights move more slowly than the arguments that move them together: the
 # entries of V nearly cancel, and Adam would otherwise drown that in noise.
@@ -70,17 +70,13 @@ def is_calibrated(weights: Transformer) -> bool:
 
 
 def _free_weights(weights: Transformer) -> Arrays:
-    """The weights that training may move, by path. Denominators stay as they are."""
+    """The weights that training may move, by path. Denominators and gates stay."""
 
     def is_free(path: tuple[Any, ...]) -> bool:
         if path[0].name != "blocks":
             return not is_calibrated(weights)
         kinds = {getattr(key, "name", None) for key in path}
-        return not weights.blocks[path[1].idx].frozen and not kinds & {
-            "mass",
-            "sink",
-            "gate",
-        }
+        return not (weights.blocks[path[1].idx].frozen or kinds & _FIXED_PARTS)
 
     leaves = jax.tree.leaves_with_path(weights)
     return {_name(path): leaf for path, leaf in leaves if is_free(path)}
@@ -88,23 +84,20 @@ def _free_weights(weights: Transformer) -> Arrays:
 
 def _filled(weights: Transformer) -> Transformer:
     """The same layers, with every entry of V, S and the readout present, at 0."""
-    written = [name for name in weights.channels if name not in INPUT_CHANNELS]
+    unread, unwritten = set(), {"one", "is_query"}
+    if is_calibrated(weights):
+        # The solver must never read y, and the readout takes k and y on trust.
+        unread = {"label"}
+        unwritten |= {"kernel", "label", "mean", "variance"}
 
     def full(rows: Any, shape: tuple[int, ...]) -> Arrays:
-        return {to: dict.fromkeys(weights.channels, jnp.zeros(shape)) for to in rows}
+        columns = [name for name in weights.channels if name not in unread]
+        return {to: dict.fromkeys(columns, jnp.zeros(shape)) for to in rows}
 
     def fill(block: Block) -> Block:
         if block.frozen:
             return block
-        # The frozen readout takes k and y on trust, so those stay read-only.
-        kept = ("kernel", "label", "mean", "variance") if is_calibrated(weights) else ()
-        rows = [name for name in written if name not in kept]
-        matrix = full(rows, (block.steps,))
-        if is_calibrated(weights):  # Calibration needs a solver that never reads y.
-            matrix = {
-                to: {k: v for k, v in row.items() if k != "label"}
-                for to, row in matrix.items()
-            }
+        matrix = full(sorted(set(weights.channels) - unwritten), (block.steps,))
 
         def head(old: Head) -> Head:
             return dataclasses.replace(old, value=matrix, skip=matrix)

@@ -46,9 +46,9 @@ def from_natural(psi_1: Array, psi_2: Array) -> Normal:
     return Normal(-psi_1 / (2 * psi_2), -1 / (2 * psi_2))
 
 
-def positive(variance: Array, floor: Array | float) -> Array:
-    """A smooth max(τ, floor), for trained readouts that can pass through 0."""
-    return floor * (1 + jax.nn.softplus(2 * (variance / floor - 1)) / 2)
+def smooth_max(variance: Array, floor: Array | float, sharpness: float) -> Array:
+    """max(τ, floor), rounded, for trained readouts that can pass through 0."""
+    return floor * (1 + jax.nn.softplus(sharpness * (variance / floor - 1)) / sharpness)
 
 
 class FormulaHead(nn.Module):
