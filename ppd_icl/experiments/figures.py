@@ -160,9 +160,10 @@ def by_depth_and_range(table: pd.DataFrame, metrics: tuple[str, ...]) -> Figure:
     figure, axes = panels(
         len(metrics),
         len(ranges),
-        (max(3.7, 9 / len(ranges)), 2.8),
+        (max(3.7, 10 / len(ranges)), 3.2),
         sharex=True,
         sharey="row",
+        height_ratios=[3 if metric.endswith("_tv") else 1 for metric in metrics],
     )
     for (i, j), ax in np.ndenumerate(axes):
         metric, own = metrics[i], trained[trained.n_max == ranges[j]]

@@ -101,9 +101,12 @@ def _make(
 ) -> Iterator[Artefact]:
     """The figure, once its models are trained and measured."""
     if name == "1":
-        yield _single(name, *spatial.sacramento(sweeps[0], output))
+        folds = 2 if preset.name == "quick" else 5
+        yield _single(name, *spatial.sacramento(sweeps[0], output, folds))
     elif name == "15":
-        yield _single(name, *spatial.walker(sweeps[0], output, walker_dir))
+        yield _single(
+            name, *spatial.walker(sweeps[0], output, walker_dir, preset.stride)
+        )
     elif name == "3":
         trials = 10 if preset.name == "quick" else 100
         table = _cached(output, "steps", preset, theory.admissible_steps, trials)

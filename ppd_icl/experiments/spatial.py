@@ -90,28 +90,31 @@ def _long(
     )
 
 
-def sacramento(own: jobs.Sweep, output: Path) -> tuple[pd.DataFrame, Figure]:
+def sacramento(
+    own: jobs.Sweep, output: Path, folds: int
+) -> tuple[pd.DataFrame, Figure]:
     data = datasets.sacramento()
     # The trained model's uncertified answers are what is being measured here.
     with warnings.catch_warnings(action="ignore", category=PPDWarning):
         estimators = _estimators(own, data, output)
         figure, gaps = _maps(estimators, data, demo.sacramento_grid())
-        folds = {
-            k: validation.cross_validate(clone(estimators[k]), *data).scores
+        tables = {
+            k: validation.cross_validate(clone(estimators[k]), *data, folds).scores
             for k in ("trained", "untrained")
         }
-    scores = {name: table.loc["transformer"] for name, table in folds.items()}
-    scores["exact GP"] = folds["untrained"].loc["exact"]
+    scores = {name: table.loc["transformer"] for name, table in tables.items()}
+    scores["exact GP"] = tables["untrained"].loc["exact"]
     return _long(pd.DataFrame(scores).T, gaps, "sacramento", len(data[1])), figure
 
 
 def walker(
-    own: jobs.Sweep, output: Path, folder: PathLike
+    own: jobs.Sweep, output: Path, folder: PathLike, stride: int
 ) -> tuple[pd.DataFrame, Figure]:
     data, (X, y) = walker_context(folder), datasets.walker_truth(folder)
 
     def score(estimator: PPDRegressor) -> pd.Series:
-        parts = np.array_split(np.arange(len(y)), 6)  # 256 bins for each of 78,000.
+        cells = np.arange(0, len(y), stride)
+        parts = np.array_split(cells, -(-len(cells) // 13_000))  # Each has 256 bins.
         rows = [
             validation.pointwise(
                 estimator.predict_distribution(X.iloc[i]), y.to_numpy()[i]
