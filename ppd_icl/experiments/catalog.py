@@ -51,7 +51,7 @@ class Preset:
 
 
 PRESETS = {
-    "quick": Preset("quick", "fast", 0.2, (4, 8), (128,), 8, 32, 7),
+    "quick": Preset("quick", "fast", 0.1, (4, 8), (128,), 8, 32, 7),
     "standard": Preset("standard"),
     "paper": Preset("paper", "paper", 1.0, contexts=4096, queries=1),
 }

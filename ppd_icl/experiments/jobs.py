@@ -23,7 +23,7 @@ import tqdm
 from ppd_icl import bins, evaluation, files
 from ppd_icl.models import model as models
 from ppd_icl.training import config as configs
-from ppd_icl.training import loop, storage
+from ppd_icl.training import loop, step, storage
 
 MAX_WORKERS = 8
 
@@ -101,7 +101,8 @@ def _measure_group(sweeps: list[Sweep], output: Path) -> int:
     for sweep in sweeps:
         _measure(sweep, output)
     # Thousands of live executables would exhaust the process's memory maps.
-    jax.clear_caches()
+    for compiled in (step.loss_and_gradient, evaluation.predict_batch, models.predict):
+        compiled.clear_cache()
     return len(sweeps)
 
 

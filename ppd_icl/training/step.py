@@ -23,6 +23,9 @@ from ppd_icl.training.losses import LOSSES
 # Above this many bytes of stored patterns on a device, gradients recompute them.
 REMAT_BYTES = 2**26
 
+# With fewer steps, compiling for a second size takes longer than padding to n_max.
+SHORT_RUN = 250
+
 _CLIP, _ADAM = optax.clip_by_global_norm(1.0), optax.scale_by_adam()
 
 
@@ -56,6 +59,8 @@ def context_sizes(config: Config, step: int) -> tuple[np.ndarray, int]:
     # n_min is padded like the next n, so that it needs no compilation of its own.
     sizes = np.array([padded_size(max(int(n), config.n_min + 1)) for n in choices])
     sizes = np.minimum(sizes, config.n_max)
+    if config.steps < SHORT_RUN:
+        sizes[:] = config.n_max
     odds = 1 / choices if config.n_law == "log_uniform" else np.ones(len(choices))
     size = rng.choice(sizes, p=odds / odds.sum())
     odds *= sizes == size

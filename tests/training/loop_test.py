@@ -61,7 +61,7 @@ def test_a_run_leaves_its_metrics_plot_and_model(workdir, command):
 
 def test_training_improves_the_model_with_one_compilation_for_each_size():
     config, before = (
-        configure(**SETTINGS | {"n_max": 24, "steps": 150, "depth": 4}),
+        configure(**SETTINGS | {"n_max": 24, "steps": 250, "depth": 4}),
         step.loss_and_gradient._cache_size(),
     )
     models = ppd_icl.untrained(config), train(config).model
