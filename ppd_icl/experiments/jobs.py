@@ -102,7 +102,7 @@ def _measure_group(sweeps: list[Sweep], output: Path) -> int:
         _measure(sweep, output)
     # Thousands of live executables would exhaust the process's memory maps.
     for compiled in (step.loss_and_gradient, evaluation.predict_batch, models.predict):
-        compiled.clear_cache()
+        compiled.clear_cache()  # type: ignore[attr-defined]
     return len(sweeps)
 
 
@@ -130,6 +130,8 @@ def _in_parallel(groups: list[list[Sweep]], output: Path) -> Iterator[int]:
         free.put(core)
     with context.Pool(len(cores), _pin, (free,)) as pool:
         yield from pool.imap_unordered(work, groups)
+        pool.close()  # Workers that exit by themselves release their semaphores.
+        pool.join()
 
 
 def run(sweeps: Iterable[Sweep], output: Path, progress: bool = False) -> None:
