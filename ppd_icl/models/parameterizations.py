@@ -135,7 +135,7 @@ def build(
     relative = architecture.start == "fast"
     offsets = dict(params.get("arguments", {}))
     if relative and "skip_step" in offsets:  # V and S move together by default.
-        offsets["skip_step"] += offsets["step"]
+        offsets["skip_step"] = offsets["skip_step"] + offsets["step"]
     values = start | {
         name: start[name] * jnp.exp(offset) if relative else start[name] + offset
         for name, offset in offsets.items()

@@ -133,7 +133,7 @@ def _hyperparameters(
 def _solver(p: dict[str, Any], units: Units, model: Model | None) -> Solver:
     step = p["step"]
     if not p["normalize"]:  # An unnormalised step has the units of 1/y².
-        step *= units.y_scale**2
+        step = step * units.y_scale**2
     return Solver(
         # Each head of the mixture is conjugate gradients.
         "conjugate_gradient" if p["construction"] == "mixture" else p["construction"],

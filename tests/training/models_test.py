@@ -159,3 +159,9 @@ def test_probes_find_the_iterates_in_the_construction_that_runs_them():
     for t in (1, 2, 3):
         assert r2[f"richardson iterate {t}", t + 1] > 0.9999
     assert r2["richardson iterate 1", 1] < 0.1 and r2["richardson update 3", 2] < 0.9
+
+
+def test_reading_a_loaded_models_weights_does_not_change_it():
+    model, again = (ppd_icl.load_model("rbf-d4-L4-n128") for _ in range(2))
+    assert model.weights.depth == 4
+    chex.assert_trees_all_equal(model.params, again.params)
