@@ -120,5 +120,7 @@ def cross_validate(
             for name, p in predictions.items()
         ]
     held_out = pd.concat(parts, ignore_index=True)
-    scores = held_out.groupby("model", sort=False).apply(summarize)
+    scores = held_out.groupby("model", sort=False).apply(
+        summarize, include_groups=False
+    )
     return Validation(scores, held_out)
