@@ -73,10 +73,19 @@ class Binned:
         batch = self.log_probabilities.shape[:-1]
         return jnp.broadcast_to(y, jnp.broadcast_shapes(jnp.shape(y), batch))
 
-    def _share_below(self, y: Array | float) -> Array:
-        """How much of each bin lies at or below y."""
-        offset = self._batched(y)[..., None] - self._edges[..., :-1]
-        return jnp.clip(offset / self._widths, 0, 1)
+    def _for_each(self, y: Array | float) -> tuple["Binned", Array]:
+        """This distribution and y, broadcast to one batch shape."""
+        y = self._batched(y)
+        log_p = jnp.broadcast_to(
+            self.log_probabilities, (*y.shape, len(self.edges) - 1)
+        )
+        return Binned(self.edges, log_p), y
+
+    def _split(self, y: Array | float) -> tuple[Array, Array]:
+        """The probabilities, and how much of each bin lies at or below y."""
+        each, y = self._for_each(y)
+        offset = y[..., None] - each._edges[..., :-1]
+        return each.probabilities, jnp.clip(offset / each._widths, 0, 1)
 
     def log_probability(self, y: Array | float) -> Array:
         """Of the bin that holds y; the end bins take what lies beyond them."""
@@ -91,15 +100,17 @@ class Binned:
         return jnp.where(inside, self.log_probability(y) - jnp.log(width), -jnp.inf)
 
     def cdf(self, y: Array | float) -> Array:
-        return jnp.sum(self.probabilities * self._share_below(y), -1)
+        p, share = self._split(y)
+        return jnp.sum(p * share, -1)
 
     def survival(self, y: Array | float) -> Array:
-        return jnp.sum(self.probabilities * (1 - self._share_below(y)), -1)
+        p, share = self._split(y)
+        return jnp.sum(p * (1 - share), -1)
 
     def quantile(self, level: Array | float) -> Array:
         """The least y in the support with cdf(y) ≥ level."""
-        level = self._batched(level)
-        p = jnp.broadcast_to(self.probabilities, (*level.shape, len(self.edges) - 1))
+        each, level = self._for_each(level)
+        p = each.probabilities
         upper = jnp.cumsum(p, -1)
         # The sum may round to just under 1, and level 1 must still find a bin.
         level *= upper[..., -1]
@@ -116,7 +127,8 @@ class Binned:
 
     def crps(self, y: Array | float) -> Array:
         """∫ (F(t) − 1[t ≥ y])² dt, exactly: F is linear on each bin."""
-        y, p, share = self._batched(y), self.probabilities, self._share_below(y)
+        each, y = self._for_each(y)
+        p, share = each._split(y)
         right = jnp.cumsum(p, -1)
         left = right - p
         split = left + share * p
@@ -127,7 +139,7 @@ class Binned:
         below = share * mean_square(left, split)
         above = (1 - share) * mean_square(1 - split, 1 - right)
         beyond = jnp.abs(y - jnp.clip(y, self.edges[0], self.edges[-1]))
-        return jnp.sum(self._widths * (below + above), -1) + beyond
+        return jnp.sum(each._widths * (below + above), -1) + beyond
 
 
 def mass_outside(distribution: Normal | Mixture, edges: Array) -> Array:
