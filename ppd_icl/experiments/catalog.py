@@ -245,6 +245,7 @@ def discovery(preset: Preset) -> list[Sweep]:
         "dense": {"parameterization": "dense"},
         NORMALISED: {},
     }
+    preset = dataclasses.replace(preset, stride=min(preset.stride, 3))  # Few n.
     sweeps = references(preset, 2, 6, DISCOVERY_N, ("richardson", *REFERENCES))
     for (label, settings), seed in itertools.product(families.items(), range(3)):
         config = preset.config(**DISCOVERY, **settings, seed=seed)

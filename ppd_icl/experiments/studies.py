@@ -79,6 +79,7 @@ def shallow(table: pd.DataFrame) -> Figure:
         top.set(title=f"d = {d}", xlabel="n")
         middle.set(xlabel="n")
         bottom.set(xlabel="multiply-adds a query")
+        bottom.tick_params(which="minor", labelbottom=False)
     for ax, label in zip(
         axes[:, 0],
         ("log TV", "90% coverage", f"log TV at n = {catalog.COST_N}"),
