@@ -13,7 +13,10 @@ from ppd_icl.tasks import Context
 from ppd_icl.transformer import attention
 from ppd_icl.transformer import weights as w
 
-Step = Callable[[w.State, tuple[w.Layer, ...]], tuple[w.State, Any]]
+Step = Callable[..., tuple[w.State, Any]]
+
+# Queries that a self-stopping block works on at a time.
+SLOTS = 256
 
 
 def _widened(state: w.State, step: Step, layers: tuple[w.Layer, ...]) -> w.State:
@@ -40,37 +43,52 @@ def _written(block: w.Block) -> set[str]:
     return set().union(*matrices, *(h.value for h in heads), *(h.skip for h in heads))
 
 
+def _take(tree: Any, rows: Array | None) -> Any:
+    """Those queries' rows of each array that has a row for each query; None is all."""
+    if rows is None:
+        return tree
+    return jax.tree.map(
+        lambda a: a if len(a) == 1 else a.at[rows].get(mode="clip"), tree
+    )
+
+
 def _loop(
     block: w.Block, step: Step, state: w.State, context: Context, q: int
 ) -> tuple[w.State, Array]:
-    """Steps until every query has passed its test; one that has stays as it is."""
-    until = block.until
+    """Steps until every query has passed its test, on `SLOTS` of those yet to pass.
+
+    A query that has stopped gives up its slot, so it costs nothing more.
+    """
+    until, names = block.until, sorted(_written(block))
     assert until is not None
     layers = jax.tree.map(lambda weight: weight[0], block.layers)
-    names = sorted(_written(block))
 
-    def moving(full: w.State) -> w.State:
+    def moving(full: w.State, count: int) -> w.State:
         def per_query(a: Array) -> Array:
-            return jnp.broadcast_to(a, (q, a.shape[1]))
+            return jnp.broadcast_to(a, (count, a.shape[1]))
 
         return w.State(*({name: per_query(z[name]) for name in names} for z in full))
 
     def joined(part: w.State) -> w.State:
         return w.State(state.context | part.context, state.query | part.query)
 
-    def active(part: w.State, steps: Array) -> Array:
-        return ~until(joined(part), context) & (steps < block.steps)
+    def is_going(full: w.State, steps: Array) -> Array:
+        return ~until(full, context) & (steps < block.steps)
 
     def advance(carry: tuple[w.State, Array, Array]) -> tuple[w.State, Array, Array]:
-        old, steps, going = carry
-        new = moving(step(joined(old), layers)[0])
-        new = jax.tree.map(lambda a, b: jnp.where(going[:, None], a, b), new, old)
-        return new, steps + going, going & active(new, steps + going)
+        part, steps, going = carry
+        # Those with the fewest steps go first, which keeps the slots full longest.
+        rows = jnp.argsort(jnp.where(going, steps, block.steps))[:SLOTS]
+        rows = jnp.where(going[rows], rows, q)  # An empty slot's result is dropped.
+        # Without the barrier XLA would copy the whole state to update a part.
+        old = jax.lax.optimization_barrier(_take(joined(part), rows))
+        new, count = step(old, layers, rows)[0], _take(steps, rows) + 1
+        update = moving(new, len(rows)), count, is_going(new, count)
+        return jax.tree.map(lambda a, b: a.at[rows].set(b, mode="drop"), carry, update)
 
-    start, steps = moving(state), jnp.zeros(q, jnp.int32)
-    end, steps, _ = jax.lax.while_loop(
-        lambda carry: carry[2].any(), advance, (start, steps, active(start, steps))
-    )
+    steps = jnp.zeros(q, jnp.int32)
+    start = moving(state, q), steps, is_going(state, steps)
+    end, steps, _ = jax.lax.while_loop(lambda carry: carry[2].any(), advance, start)
     return joined(end), steps
 
 
@@ -84,16 +102,19 @@ def _run(
 ) -> tuple[w.Output, list[Any]]:
     context, q = context.cleaned(), len(queries)
     weights = w.checked(weights, context.x.dtype)
-    build = functools.partial(
-        attention.pattern, weights.kernel, x=context.x, queries=queries
-    )
-    tied = build(weights.scales, factors=factors)
+    build = functools.partial(attention.pattern, weights.kernel)
+    tied = build(weights.scales, context.x, queries, factors)
 
-    def step(state: w.State, layers: tuple[w.Layer, ...]) -> tuple[w.State, Any]:
+    def step(
+        state: w.State, layers: tuple[w.Layer, ...], rows: Array | None = None
+    ) -> tuple[w.State, Any]:
         before, seen = state, []
+        points, cross, own = _take((queries, tied.cross, tied.own), rows)
+        common = tied._replace(cross=cross, own=own)
         for layer in layers:
             scores = [
-                tied if h.scales is None else build(h.scales) for h in layer.heads
+                common if h.scales is None else build(h.scales, context.x, points)
+                for h in layer.heads
             ]
             state = attention.apply_layer(layer, scores, state, context)
             seen.append(record(state))

@@ -94,8 +94,9 @@ def test_padding_changes_no_readout(case):
         chex.assert_trees_all_close(found, expected, rtol=1e-9)
 
 
-def test_both_evaluators_stop_each_query_at_the_same_step():
-    gp, context, queries = problem(q=4)
+@pytest.mark.parametrize("q", [4, 2 * shared.SLOTS + 3])
+def test_both_evaluators_stop_each_query_at_the_same_step(q):
+    gp, context, queries = problem(q=q)
     queries[0] = 9.0
     context, _ = certificate.with_dual(gp, context, 50, 0.01)
     weights = certificate.self_stopping(gp, 50, certificate.Target(gp.noise, 0.01))
