@@ -19,13 +19,7 @@ def define_flags(values: cli.Flags) -> None:
     cli.define(
         values, "list", "suite", "predict,train,scale,accuracy", "The suites to run."
     )
-    cli.define(
-        values,
-        "string",
-        "output",
-        None,
-        "CSV file to write. By default standard output.",
-    )
+    cli.define(values, *cli.OUTPUT)
 
 
 def command(values: cli.Flags) -> None:

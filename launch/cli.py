@@ -14,6 +14,8 @@ from ppd_icl.errors import DivergenceError, InputError, require
 
 Flags = flags.FlagValues
 
+OUTPUT = ("string", "output", None, "CSV file to write. By default standard output.")
+
 
 def define(values: Flags, kind: str, name: str, default: Any, text: str) -> None:
     """A flag of absl's type `kind`, or of `floats` or `integers` for a list."""

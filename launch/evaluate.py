@@ -25,7 +25,7 @@ _FLAGS = [
     ("integer", "contexts", 128, "Contexts at each n."),
     ("integer", "queries", 32, "Queries for each context."),
     ("integer", "seed", 0, "Of the tasks. No seed gives a task that training sees."),
-    ("string", "output", None, "CSV file to write. By default standard output."),
+    cli.OUTPUT,
 ]
 
 

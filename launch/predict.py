@@ -23,7 +23,7 @@ _FLAGS = [
         None,
         "Predict on this many even steps across each feature's range.",
     ),
-    ("string", "output", None, "CSV file to write. By default standard output."),
+    cli.OUTPUT,
     (
         "string",
         "plot",

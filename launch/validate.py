@@ -17,13 +17,7 @@ def define_flags(values: cli.Flags) -> None:
     table_flags.define(values)
     cli.define(values, "integer", "folds", 5, "The number of folds.")
     cli.define(values, "integer", "seed", 0, "Of the shuffle that makes the folds.")
-    cli.define(
-        values,
-        "string",
-        "output",
-        None,
-        "CSV file to write. By default standard output.",
-    )
+    cli.define(values, *cli.OUTPUT)
     cli.define(
         values,
         "string",

@@ -12,10 +12,9 @@ from sklearn.model_selection import KFold
 
 from ppd_icl.distributions import Normal
 from ppd_icl.errors import require
+from ppd_icl.metrics import LEVELS
 from ppd_icl.regression.estimator import PPDRegressor
 from ppd_icl.regression.predictive import Predictive
-
-LEVELS = (50, 90, 95)
 
 
 class Validation(NamedTuple):
