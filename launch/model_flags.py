@@ -27,7 +27,8 @@ FLAGS = [
         "string",
         "construction",
         None,
-        "richardson, momentum, conjugate_gradient, mixture, pfn, or module:function.",
+        "richardson, momentum, jacobi, conjugate_gradient, mixture, pfn, or "
+        "module:function.",
     ),
     ("integer", "depth", 32, "L, the number of kernel-attention layers."),
     ("integer", "bins", 256, "C, the number of bins."),

@@ -62,7 +62,8 @@ _ESTIMATOR = [
         "string",
         "construction",
         "conjugate_gradient",
-        "conjugate_gradient, momentum, richardson, mixture, or module:function.",
+        "conjugate_gradient, momentum, richardson, mixture, module:function, or "
+        "jacobi, the fastest when queries far outnumber rows.",
     ),
     (
         "string",

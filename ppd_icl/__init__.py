@@ -11,7 +11,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "bins": ("Binned",),
-    "constructions": ("conjugate_gradient", "momentum", "richardson"),
+    "constructions": ("conjugate_gradient", "jacobi", "momentum", "richardson"),
     "constructions.readout": ("calibrated",),
     "distributions": ("Mixture", "Normal"),
     "errors": ("DivergenceError", "InputError", "PPDWarning"),

@@ -1,6 +1,7 @@
 # What type checkers and editors see in place of the lazy imports.
 from ppd_icl.bins import Binned as Binned
 from ppd_icl.constructions import conjugate_gradient as conjugate_gradient
+from ppd_icl.constructions import jacobi as jacobi
 from ppd_icl.constructions import momentum as momentum
 from ppd_icl.constructions import richardson as richardson
 from ppd_icl.constructions.readout import calibrated as calibrated

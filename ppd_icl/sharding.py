@@ -1,7 +1,7 @@
 """A mesh with one axis, over which tasks or queries are split."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -34,6 +34,14 @@ def split(tree: Any, over: Mesh) -> Any:
     """Inside `jit`: splits the leading axis over the devices."""
     return jax.lax.with_sharding_constraint(
         tree, NamedSharding(over, PartitionSpec(AXIS))
+    )
+
+
+def on_each_device(function: Callable[[jax.Array], Any], over: Mesh) -> Callable:
+    """Inside `jit`: each device applies `function` to its own rows, at its own pace."""
+    rows = PartitionSpec(AXIS)
+    return jax.shard_map(
+        function, mesh=over, in_specs=rows, out_specs=rows, check_vma=False
     )
 
 

@@ -18,7 +18,8 @@ class Context:
       x: features, [n, d].
       y: labels, [n].
       mask: False on padding, [n]. None if there is no padding.
-      extra: further input channels of the context tokens, each [n].
+      extra: further input channels of the context tokens, each [n]. The shared
+        evaluator also takes [q, n], a row for each query.
     """
 
     x: Any

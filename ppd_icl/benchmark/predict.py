@@ -45,9 +45,13 @@ def _against_peers(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
         mean, sd = estimator.predict(grid, return_std=True)
         return units.labels(mean), sd / units.y_scale
 
-    closed_form = PPDRegressor(exact=True).fit(*fitted.training_table())
+    folded, closed_form = (
+        PPDRegressor(**options).fit(*fitted.training_table())
+        for options in ({"construction": "jacobi"}, {"exact": True})
+    )
     jobs = {
         "transformer": functools.partial(ours, fitted),
+        "jacobi": functools.partial(ours, folded),
         "--exact": functools.partial(ours, closed_form),
         "scikit-learn": peers.scikit_learn(*problem),
         **{
@@ -91,12 +95,10 @@ def _against_handwritten(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[R
             gp, system, context.x, context.y, q, _DEPTH - 2
         ),
     }
-    queries, mesh = (
-        posterior.units.features(grid.to_numpy()),
-        sharding.mesh(jax.local_devices()),
-    )
+    queries = posterior.units.features(grid.to_numpy()).astype(np.float32)
+    inputs = queries, len(posterior.y), sharding.mesh(jax.local_devices())
     timed = timing.interleaved(
-        {k: functools.partial(map_chunks, f, queries, mesh) for k, f in solvers.items()}
+        {k: functools.partial(map_chunks, f, *inputs) for k, f in solvers.items()}
     )
     work = f"shared evaluator, L = {_DEPTH}"
     yield (

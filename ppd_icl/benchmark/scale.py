@@ -9,10 +9,10 @@ import pandas as pd
 from ppd_icl import reports
 from ppd_icl.benchmark import timing
 from ppd_icl.benchmark.timing import Row
-from ppd_icl.regression.chunks import CHUNK
 from ppd_icl.regression.estimator import PPDRegressor
 from ppd_icl.regression.solve import Problem
 from ppd_icl.tables.queries import Grid
+from ppd_icl.transformer.shared import SLOTS
 
 
 def _fitted(n: int) -> PPDRegressor:
@@ -28,7 +28,7 @@ def _rows(n: int) -> tuple[float, float, float]:
     small.predict(small.training_table()[0])  # The runtime's own memory.
     before = timing.peak_mib()
     problem = Problem(posterior.gps[0], posterior.x, posterior.y, posterior.solver)
-    chunk = {"chunk": lambda: problem.answer(posterior.x[:CHUNK] + 0.01)}
+    chunk = {"chunk": lambda: problem.answer(posterior.x[:SLOTS] + 0.01)}
     seconds, _, found = timing.interleaved(chunk, 1 if n > 5000 else 5)["chunk"]
     return (
         seconds / (found.depth.max() - 1),
@@ -51,7 +51,7 @@ def run() -> Iterator[Row]:
     for n in (500, 5000, 20_000):
         seconds, memory, certified = timing.in_fresh_process(_rows, n)
         work = f"n = {n:,}"
-        yield work, "time a layer, query and n²", seconds / CHUNK / n**2 * 1e12, "ps"
+        yield work, "time a layer, query and n²", seconds / SLOTS / n**2 * 1e12, "ps"
         yield work, "extra peak memory", memory, "MiB"
         yield work, "one float32 n × n matrix", 4 * n**2 / 2**20, "MiB"
         yield work, "certified", certified, ""

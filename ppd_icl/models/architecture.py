@@ -50,7 +50,7 @@ class Architecture:
         require_choice("parameterization", self.parameterization, PARAMETERIZATIONS)
         require_choice("head", self.head, HEADS)
         require_choice("start", self.start, STARTS)
-        least = 3 if name in ("momentum", "conjugate_gradient", "mixture") else 2
+        least = 3 if name in (*constructions.CALIBRATED, "mixture") else 2
         require(self.depth >= least, f"depth is {self.depth}; use at least {least}")
         require(self.bins >= 2, f"bins is {self.bins}; use at least 2")
         require(self.step is None or self.step > 0, "the step must be positive")

@@ -14,7 +14,8 @@ from ppd_icl.errors import DivergenceError, require
 from ppd_icl.gp import exact
 from ppd_icl.kernels import GP
 from ppd_icl.regression import limits
-from ppd_icl.regression.solve import MAX_DEPTH, Problem, Solver
+from ppd_icl.regression.passes import MAX_DEPTH
+from ppd_icl.regression.solve import Problem, Solver
 from ppd_icl.tasks import Context, padded_size
 
 MAX_SETTINGS = 100
@@ -49,7 +50,7 @@ def settings(
 def weights(gps: list[GP], x: NDArray, y: NDArray, solver: Solver) -> NDArray:
     """The posterior over the settings, from the layers unless the solver is exact."""
     n, context = len(y), Context(x, y)
-    limits.check_memory(n, 8, 3 if solver.exact else 2)
+    limits.check_memory(n, 8, solver.matrices)
     with jax.enable_x64(True):
         if solver.exact:
             evidence = np.array(

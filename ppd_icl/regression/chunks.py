@@ -1,5 +1,6 @@
 """Any number of queries through one compiled function, in bounded memory."""
 
+import concurrent.futures
 from collections.abc import Callable
 from typing import Any
 
@@ -10,28 +11,49 @@ from jax.sharding import Mesh
 from numpy.typing import NDArray
 
 from ppd_icl import sharding
+from ppd_icl.transformer.shared import SLOTS
 
-# Queries on each device at a time. More is no faster, and takes more memory.
-CHUNK = 256
+# Up to this many rows a chunk's memory is small, and so is worth spending: more
+# queries wait to refill the slots, and a second chunk runs beside the first, since
+# the work between two matmuls is too short to be split over cores.
+FEW_ROWS = 2048
+
+
+def chunk_size(queries: int, rows: int) -> int:
+    """Queries on a device at a time. Each size is one more compilation."""
+    if queries <= 32:
+        return 32
+    return 4 * SLOTS if rows <= FEW_ROWS and queries > 8 * SLOTS else SLOTS
 
 
 def map_chunks(
     function: Callable[[Array], Any],
     queries: NDArray,
+    rows: int,
     mesh: Mesh,
     advance: Callable[[int], Any] = lambda count: None,
 ) -> Any:
-    """`function` on each chunk, with its queries split over the mesh.
+    """`function` on each chunk, in the queries' precision, split over the mesh.
 
     Args:
+      rows: of the context.
       advance: is told how many more queries are done.
     """
-    per_device = -(-len(queries) // mesh.size)
-    size = mesh.size * (CHUNK if per_device > 32 else 32)
-    results = []
-    for start in range(0, len(queries), size):
-        chunk = queries[start : start + size]
+    size = mesh.size * chunk_size(-(-len(queries) // mesh.size), rows)
+    chunks = np.split(queries, range(size, len(queries), size))
+
+    def run(chunk: NDArray) -> Any:
         padded = np.pad(chunk, ((0, size - len(chunk)), (0, 0)), "edge")
-        results.append(jax.device_get(function(sharding.scatter(padded, mesh))))
-        advance(len(chunk))
+        with jax.enable_x64(chunk.dtype == np.float64):  # It holds for one thread.
+            return jax.device_get(function(sharding.scatter(padded, mesh)))
+
+    # On several devices, two programs that start in different orders could deadlock.
+    threads = 2 if rows <= FEW_ROWS and mesh.size == 1 else 1
+    pool, results = concurrent.futures.ThreadPoolExecutor(threads), []
+    try:
+        for chunk, result in zip(chunks, pool.map(run, chunks), strict=True):
+            results.append(result)
+            advance(len(chunk))
+    finally:
+        pool.shutdown(cancel_futures=True)
     return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(queries)], *results)

@@ -26,8 +26,9 @@ class PPDRegressor(RegressorMixin, BaseEstimator):
       amplitude: the function's prior sd.
       noise: the noise's sd.
       prior_mean: by default the target's average.
-      construction: `conjugate_gradient`, `momentum`, `richardson`, `mixture`, or a
-        function `(gp, depth) -> Transformer`.
+      construction: `conjugate_gradient`, `momentum`, `richardson`, `mixture`, a
+        function `(gp, depth) -> Transformer`, or `jacobi`, which is the fastest
+        when queries far outnumber rows.
       depth: kernel-attention layers, or `auto` to stop each query once certified.
       tolerance: on the mean's error in sd, and on the variance's relative error.
       precision: `float32`, `float64`, or `auto` for float32 only where it is safe.

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from ppd_icl.distributions import Mixture, Normal
 from ppd_icl.kernels import GP
+from ppd_icl.regression.passes import Answers
 from ppd_icl.regression.predictive import OUTSIDE, Distribution, Predictive
-from ppd_icl.regression.solve import Answers, Problem, Solver
+from ppd_icl.regression.solve import Problem, Solver
 from ppd_icl.regression.units import Units
 from ppd_icl.transformer import head
 

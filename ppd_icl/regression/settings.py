@@ -13,7 +13,7 @@ from ppd_icl.gp.fit import Fit
 from ppd_icl.kernels import GP
 from ppd_icl.models.model import Model
 from ppd_icl.regression import limits
-from ppd_icl.regression.solve import MAX_DEPTH
+from ppd_icl.regression.passes import MAX_DEPTH
 
 _POSITIVE = ("amplitude", "noise", "tolerance", "step")
 _POSITIVE_LISTS = ("lengthscale", "mixture_lengthscales", "mixture_noises")

@@ -186,7 +186,7 @@ def checked(weights: Transformer, dtype: Any) -> Transformer:
 def embed(channels: Sequence[str], context: Context) -> State:
     """The state before the first layer."""
     zero = jnp.zeros((1, 1), context.x.dtype)
-    rows = {name: row[None].astype(zero.dtype) for name, row in context.extra.items()}
+    rows = {k: jnp.atleast_2d(z).astype(zero.dtype) for k, z in context.extra.items()}
     rows |= {"one": zero + 1, "label": context.y[None]}
     query = dict.fromkeys(("one", "label", "is_query"), zero + 1)
     return State(

@@ -20,6 +20,8 @@ from ppd_icl import (
     trace,
 )
 from ppd_icl.constructions import certificate, schedules
+from ppd_icl.constructions.jacobi import fold, forward_folded
+from ppd_icl.transformer import literal
 
 
 def matrices(gp, context, queries):
@@ -53,6 +55,22 @@ def test_each_three_layers_are_one_step_of_scipys_cg(x64):
     )
     found = trace(conjugate_gradient(gp, 6), context, queries)["a"][4:14:3, 0, :-1]
     chex.assert_trees_all_close(found, np.array(iterates))
+
+
+@pytest.mark.parametrize("steps", [1, 2, 11])
+@pytest.mark.parametrize("kernel", [kernels.rbf, kernels.linear])
+def test_folded_steps_are_the_layers_and_the_geometric_series(kernel, steps, x64):
+    gp, context, queries = problem(kernel)
+    a = matrices(gp, context, queries)[0] + gp.noise**2 * np.eye(12)
+    remainder = np.linalg.matrix_power(np.eye(12) - a / abs(a).sum(0), steps)
+    folded = fold(gp, context, steps)
+    chex.assert_trees_all_close(
+        folded, np.linalg.solve(a, np.eye(12) - remainder), atol=1e-12
+    )
+    chex.assert_trees_all_close(
+        forward_folded(gp, folded, context, queries).readout,
+        literal.forward(ppd_icl.jacobi(gp, steps + 2), context, queries).readout,
+    )
 
 
 CONVERGED = {

@@ -53,6 +53,23 @@ def test_the_linear_kernel_with_a_given_prior_mean_passes_through_the_origin():
     )
 
 
+@pytest.mark.parametrize(("precision", "atol"), [("float32", 1e-4), ("float64", 1e-10)])
+def test_folded_jacobi_runs_until_only_rounding_is_left(precision, atol):
+    found = predictive(construction="jacobi", precision=precision)
+    assert found.certified.all()
+    np.testing.assert_allclose([found.mean, found.sd], [TRUTH.mean, SD], atol=atol)
+
+
+def test_folded_jacobi_keeps_a_given_depth_and_its_bound_holds_midway():
+    with pytest.warns(PPDWarning, match="not certified"):
+        found = predictive(construction="jacobi", depth=45)
+    weights = ppd_icl.jacobi(THE_GP, 45)
+    layered = ppd_icl.moments(ppd_icl.forward(weights, Context(X, Y), QUERIES))
+    assert set(found.depth) == {45} and set(found.layers) == {weights.num_layers}
+    np.testing.assert_allclose(found.mean, layered.mean, atol=1e-5)
+    assert np.all(np.abs(found.mean - TRUTH.mean) / SD <= found.error)
+
+
 def test_a_shallow_answer_is_reported_as_uncertified():
     with pytest.warns(PPDWarning, match="10 of 10 queries are not certified"):
         found = predictive(depth=4)
