@@ -32,7 +32,12 @@ _SETTINGS = model_flags.FLAGS + [
         "fast",
         "fast, or paper for the published protocol and start.",
     ),
-    ("string", "loss", None, "kl, exact_bins or sampled_bin. By default the preset's."),
+    (
+        "string",
+        "loss",
+        None,
+        "kl, exact_bins, sampled_bin or pinsker. By default the preset's.",
+    ),
     ("integer", "steps", None, "By default the preset's."),
     (
         "integer",

@@ -154,6 +154,10 @@ class TaskDistribution:
         """The median of each hyperparameter: what a construction is built for."""
         return jax.tree.map(lambda leaf: np.median(leaf, 0), _survey(self)[0])
 
+    def has_one_gp(self) -> bool:
+        """Whether all tasks have the same hyperparameters."""
+        return not any(np.ptp(x, 0).any() for x in jax.tree.leaves(_survey(self)[0]))
+
     def label_limit(self) -> float:
         """The 99.9% quantile of y under the prior; the bins span ± this."""
         sd = np.sqrt(_survey(self)[1].astype(np.float64))

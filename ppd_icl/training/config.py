@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from ppd_icl import naming
+from ppd_icl.constructions import CALIBRATED
 from ppd_icl.errors import require, require_choice
 from ppd_icl.gp.priors import TaskDistribution
 from ppd_icl.models.architecture import STARTS, Architecture
@@ -57,6 +58,16 @@ class Config:
             or self.architecture.construction not in ("pfn", "mixture"),
             "the closed-form KL needs a normal prediction; use loss=exact_bins",
         )
+        require(
+            self.loss != "pinsker"
+            or (
+                self.architecture.construction in CALIBRATED
+                and self.architecture.head != "mlp"
+                and self.architecture.tasks.has_one_gp()
+            ),
+            "the pinsker loss needs a calibrated model: momentum, with no MLP head, "
+            "on a prior with fixed hyperparameters; use loss=kl",
+        )
 
 
 def _preset(preset: str, architecture: Architecture) -> dict[str, Any]:
@@ -73,8 +84,10 @@ def _preset(preset: str, architecture: Architecture) -> dict[str, Any]:
     # Shallow models start farther from their best and have cheaper steps.
     steps = min(max(8000 // architecture.depth, 250), 2000)
     rate = 0.05 if architecture.depth <= 8 else 0.03
-    if name == "pfn" or kind == "dense":
-        steps, rate = 4000, 2e-3 if name == "pfn" else 5e-3
+    if name == "pfn":
+        steps, rate = 20_000, 1e-3
+    elif kind == "dense":
+        steps, rate = 4000, 5e-3
     elif kind == "theory" or not architecture.normalize:
         rate /= 2
     loss = "exact_bins" if name in ("pfn", "mixture") else "kl"

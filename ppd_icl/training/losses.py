@@ -1,4 +1,4 @@
-"""Three losses with the same minimiser, from the noisiest to the most exact."""
+"""Losses with the same minimiser, from the noisiest to the most exact."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -26,4 +26,12 @@ def kl(prediction: Prediction, task: Task) -> Array:
     return task.truth.kl(prediction.continuous)  # type: ignore[arg-type]
 
 
-LOSSES = {loss.__name__: loss for loss in (sampled_bin, exact_bins, kl)}
+def pinsker(prediction: Prediction, task: Task) -> Array:
+    """½ √log(τ_L/τ), a bound on a calibrated model's mean TV. No label enters it."""
+    assert prediction.continuous is not None
+    excess = jnp.log(prediction.continuous.variance / task.truth.variance)
+    # The root has no slope at 0, and rounding alone can take the excess below it.
+    return 0.5 * jnp.sqrt(jnp.maximum(excess, 0) + 2e-6)
+
+
+LOSSES = {loss.__name__: loss for loss in (sampled_bin, exact_bins, kl, pinsker)}

@@ -9,6 +9,7 @@ from support import padded, problem
 
 import ppd_icl
 from ppd_icl import InputError, configure, evaluation, untrained
+from ppd_icl.gp import exact
 from ppd_icl.models.model import predict
 from ppd_icl.training import losses, step
 
@@ -27,7 +28,7 @@ VARIANTS = {
         "head": "mlp",
         "loss": "exact_bins",
     },
-    "momentum": {"construction": "momentum"},
+    "momentum": {"construction": "momentum", "loss": "pinsker"},
     "dense": {"parameterization": "dense", "depth": 3},
     "pfn": {"construction": "pfn", "width": 8, "depth": 2},
 }
@@ -110,6 +111,22 @@ def test_the_paper_preset_is_the_published_protocol():
     assert sum(leaf.size for leaf in free) == 31 * (8 + 6)
 
 
+def test_the_pinsker_loss_is_the_root_of_half_the_kl_expected_over_labels():
+    gp, context, queries = problem(q=1)
+    weights, prior = ppd_icl.momentum(gp, 4), exact.system(gp, context)
+    labels = np.random.default_rng(0).multivariate_normal(np.zeros(12), prior, 20_000)
+
+    def both(y):
+        drawn = ppd_icl.Context(context.x, y)
+        normal = ppd_icl.moments(ppd_icl.forward(weights, drawn, queries))
+        task = losses.Task(drawn, queries, None, exact.posterior(gp, drawn, queries))
+        prediction = losses.Prediction(None, normal)
+        return losses.kl(prediction, task), losses.pinsker(prediction, task)
+
+    kl, pinsker = jax.vmap(both)(labels)
+    np.testing.assert_allclose(pinsker, np.sqrt(kl.mean() / 2), rtol=0.02)
+
+
 def test_the_three_losses_agree_in_expectation():
     gp, context, _ = problem()
     edges, truth = (
@@ -145,6 +162,9 @@ def test_a_range_of_n_follows_its_law_with_few_shapes(law, median):
         {"construction": "conjugate_gradient"},
         {"softmax": True},
         {"construction": "pfn", "loss": "kl"},
+        {"loss": "pinsker"},
+        {"loss": "pinsker", "construction": "momentum", "head": "mlp"},
+        {"loss": "pinsker", "construction": "momentum", "prior": "mixture"},
         {"stpes": 3},
     ],
 )
