@@ -1,5 +1,7 @@
 """What every command shares: flag parsing, help, and one-line errors."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -65,6 +67,12 @@ def _use_compilation_cache() -> None:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
+def _collect_less_often() -> None:
+    """Searching the imported libraries' objects for cycles costs a second a run."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+
+
 def _say(message: object) -> None:
     print(" ".join(str(message).splitlines()), file=sys.stderr)
 
@@ -83,6 +91,7 @@ def run(
         print(_help(description or "", values))
         return 0
     _use_compilation_cache()
+    _collect_less_often()
     logger, handler, seen = logging.getLogger("ppd_icl"), logging.StreamHandler(), set()
     logger.setLevel(logging.INFO)
     logger.propagate = False

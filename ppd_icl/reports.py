@@ -126,7 +126,7 @@ def _answers(
     with tqdm.tqdm(
         total=queries.count(),
         unit="query",
-        unit_scale=len(posterior.gps) > 1,
+        unit_scale=True,
         delay=0.5,
         disable=not progress,
     ) as bar:
