@@ -1,6 +1,7 @@
 """Sacramento's 10,000 queries, against the peers, a plain solver and the limit."""
 
 import functools
+import math
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from ppd_icl import constructions, datasets, demo, sharding
 from ppd_icl.benchmark import handwritten, peers, timing
@@ -32,6 +34,13 @@ def _gap(answer: Any, truth: Any) -> float:
     return gap
 
 
+def _flops(construction: str, n: int, depth: NDArray) -> float:
+    """Of the matmuls that the answers needed; padding and idle slots do not count."""
+    if construction == "jacobi":  # Two for each query, and two for each doubling.
+        return 4 * n**2 * (len(depth) + n * math.log2(depth[0] - 2))
+    return 2 * n**2 * float(np.sum(depth - 1))
+
+
 def _against_peers(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
     posterior, units = fitted.posterior_, fitted.posterior_.units
     problem = (
@@ -50,7 +59,7 @@ def _against_peers(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
         for options in ({"construction": "jacobi"}, {"exact": True})
     )
     jobs = {
-        "transformer": functools.partial(ours, fitted),
+        "conjugate_gradient": functools.partial(ours, fitted),
         "jacobi": functools.partial(ours, folded),
         "--exact": functools.partial(ours, closed_form),
         "scikit-learn": peers.scikit_learn(*problem),
@@ -71,16 +80,12 @@ def _against_peers(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
         yield name, "time / scikit-learn's", seconds / reference.seconds, ""
         yield name, "first run's extra time", compile_seconds, "s"
         yield name, "worst gap to scikit-learn", _gap(answer, reference.result), "sd"
-    # Only the layers that a query needed count, not those it sat through.
-    depth = fitted.predict_distribution(grid).depth
-    flops = 2 * len(posterior.y) ** 2 * np.sum(depth - 1.0)
-    yield "transformer", "mean depth", depth.mean(), "layers"
-    yield (
-        "transformer",
-        "share of the matmul rate",
-        flops / timed["transformer"].seconds / rate,
-        "",
-    )
+    for name, estimator in (("conjugate_gradient", fitted), ("jacobi", folded)):
+        found = estimator.predict_distribution(grid)
+        flops = _flops(name, len(posterior.y), found.depth)
+        yield name, "certified", found.certified.mean(), ""
+        yield name, "mean depth", found.depth.mean(), "layers"
+        yield name, "share of the matmul rate", flops / timed[name].seconds / rate, ""
 
 
 def _against_handwritten(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:

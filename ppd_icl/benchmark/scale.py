@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Iterator
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from ppd_icl import reports
 from ppd_icl.benchmark import timing
 from ppd_icl.benchmark.timing import Row
+from ppd_icl.regression import passes
 from ppd_icl.regression.estimator import PPDRegressor
 from ppd_icl.regression.solve import Problem
 from ppd_icl.tables.queries import Grid
@@ -22,19 +25,29 @@ def _fitted(n: int) -> PPDRegressor:
     return PPDRegressor(lengthscale=1.0, amplitude=0.5, noise=0.5).fit(X, y)
 
 
-def _rows(n: int) -> tuple[float, float, float]:
-    """Seconds a kernel layer for one chunk, extra memory, and the certified share."""
+def _chunk_mib(problem: Problem, queries: NDArray) -> float:
+    """What the compiler sets aside for one chunk's channels."""
+    inputs = problem.gp, problem.target, problem.context, problem.pattern, queries
+    compiled = passes.self_stopping.lower(problem.mesh, *inputs).compile()
+    return cast(Any, compiled.memory_analysis()).temp_size_in_bytes / 2**20
+
+
+def _rows(n: int) -> list[Row]:
     small, posterior = _fitted(300), _fitted(n).posterior_
     small.predict(small.training_table()[0])  # The runtime's own memory.
     before = timing.peak_mib()
     problem = Problem(posterior.gps[0], posterior.x, posterior.y, posterior.solver)
-    chunk = {"chunk": lambda: problem.answer(posterior.x[:SLOTS] + 0.01)}
+    queries = (posterior.x[:SLOTS] + 0.01).astype(problem.dtype)
+    chunk = {"chunk": lambda: problem.answer(queries)}
     seconds, _, found = timing.interleaved(chunk, 1 if n > 5000 else 5)["chunk"]
-    return (
-        seconds / (found.depth.max() - 1),
-        timing.peak_mib() - before,
-        np.mean(found.error <= 0.01),
-    )
+    work, products = f"n = {n:,}", (found.depth.max() - 1) * SLOTS * n**2
+    return [
+        (work, "time a layer, query and n²", seconds / products * 1e12, "ps"),
+        (work, "extra peak memory", timing.peak_mib() - before, "MiB"),
+        (work, "one float32 n × n matrix", 4 * n**2 / 2**20, "MiB"),
+        (work, "one chunk", _chunk_mib(problem, queries), "MiB"),
+        (work, "certified", np.mean(found.error <= 0.01), ""),
+    ]
 
 
 def _queries(side: int) -> tuple[float, float]:
@@ -49,12 +62,7 @@ def _queries(side: int) -> tuple[float, float]:
 
 def run() -> Iterator[Row]:
     for n in (500, 5000, 20_000):
-        seconds, memory, certified = timing.in_fresh_process(_rows, n)
-        work = f"n = {n:,}"
-        yield work, "time a layer, query and n²", seconds / SLOTS / n**2 * 1e12, "ps"
-        yield work, "extra peak memory", memory, "MiB"
-        yield work, "one float32 n × n matrix", 4 * n**2 / 2**20, "MiB"
-        yield work, "certified", certified, ""
+        yield from timing.in_fresh_process(_rows, n)
     for side in (100, 316, 1000):
         seconds, memory = timing.in_fresh_process(_queries, side)
         work = f"{side**2:,} queries, to CSV"
