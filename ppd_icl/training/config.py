@@ -84,10 +84,8 @@ def _preset(preset: str, architecture: Architecture) -> dict[str, Any]:
     # Shallow models start farther from their best and have cheaper steps.
     steps = min(max(8000 // architecture.depth, 250), 2000)
     rate = 0.05 if architecture.depth <= 8 else 0.03
-    if name == "pfn":
-        steps, rate = 20_000, 1e-3
-    elif kind == "dense":
-        steps, rate = 4000, 5e-3
+    if name == "pfn" or kind == "dense":
+        steps, rate = 20_000, 1e-3 if name == "pfn" else 5e-3
     elif kind == "theory" or not architecture.normalize:
         rate /= 2
     loss = "exact_bins" if name in ("pfn", "mixture") else "kl"
