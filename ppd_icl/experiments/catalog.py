@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from typing import Any
 
+from ppd_icl.constructions import CONSTRUCTIONS
 from ppd_icl.experiments.jobs import Sweep
 from ppd_icl.training.config import Config, configure
 
@@ -197,20 +198,27 @@ COST_N = 512
 
 def shallow(preset: Preset) -> list[Sweep]:
     """Trained solver layers under the calibrated readout, and their rivals."""
-    sweeps, n_max = [], max(preset.n_maxes)
+    sweeps, n_max, n = [], max(preset.n_maxes), (*WIDE_N, 2048)
     for d, depth in itertools.product((4, 8, 16), preset.depths):
         if depth >= 8:
             config = preset.config(
                 construction="momentum",
                 d=d,
                 depth=depth,
-                n_max=n_max,
+                n_max=2 * n_max,
                 n_law="log_uniform",
+                loss="pinsker",
+                batch=2 if preset.training == "fast" else None,
             )
+            tied = preset.config(
+                d=d, depth=depth, n_max=n_max, parameterization="theory"
+            )
+            name = f"rbf-d{d}-L{depth}-n{n_max}-theory"
             sweeps += [
-                preset.sweep(f"calibrated-d{d}-L{depth}", "calibrated", config, WIDE_N),
-                _grid_model(preset, d, depth, n_max),
-                *references(preset, d, depth, [COST_N], ("richardson", *REFERENCES)),
+                preset.sweep(name, "theory normalised", tied, [COST_N]),
+                preset.sweep(f"calibrated-d{d}-L{depth}", "calibrated", config, n),
+                dataclasses.replace(_grid_model(preset, d, depth, n_max), n=(COST_N,)),
+                *references(preset, d, depth, [COST_N], tuple(CONSTRUCTIONS)),
             ]
     return sweeps
 

@@ -1,6 +1,8 @@
 """The figures of the three studies that go beyond the paper."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -33,60 +35,62 @@ def mixture(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def _cost(rows: pd.DataFrame, queries: int) -> pd.Series:
-    """Multiply-adds for each query in the n² terms: attention, and the patterns."""
-    patterns = (
-        rows.depth - 1
-        if rows.model.iloc[0] in ("calibrated", catalog.NORMALISED)
-        else 1
-    )
-    return catalog.COST_N**2 * (rows.depth - 1 + patterns * (rows.d + 2) / queries)
+def _log_axis(ax: Any, ticks: Sequence[int]) -> None:
+    ax.set_xscale("log")
+    ax.set_xticks(ticks, map(str, ticks))
+    ax.set_xticks([], minor=True)
+
+
+def _cost(rows: pd.DataFrame, queries: int = 64) -> pd.Series:
+    """Multiply-adds for each query, over n²: attention, and its share of patterns."""
+    own_scales = rows.model.isin(("calibrated", catalog.NORMALISED))
+    patterns = (rows.depth - 1).where(own_scales, 1)
+    return (rows.depth - 1 + patterns * (rows.d + 2) / queries).astype(float)
+
+
+def _against_cost(ax: Any, ours: pd.DataFrame, theirs: pd.DataFrame) -> None:
+    for index, (name, rows) in enumerate(ours.groupby("model")):
+        untrained = rows.n_max.isna().all()
+        ax.plot(
+            _cost(rows),
+            rows.value,
+            marker="osD^v<>"[index % 7],
+            color="k" if name == "calibrated" else f"C{4 + index}",
+            fillstyle="none" if untrained else "full",
+            linewidth=0.8,
+            label=f"{name}, untrained" if untrained else name,
+        )
+    ax.plot(_cost(theirs.assign(model=catalog.NORMALISED)), theirs.published, "k:x")
+    _log_axis(ax, (8, 16, 32))
+    ax.set_xlabel("multiply-adds a query / n²")
 
 
 def shallow(table: pd.DataFrame) -> Figure:
-    figure, axes = panels(3, 3, (3.9, 3.0), sharey="row")
+    figure, axes = panels(3, 3, (4.2, 3.5))
     best = comparison.best_published()
+    best = best[best.depth.isin(table.depth)]
     for (top, middle, bottom), (d, own) in zip(axes.T, table.groupby("d"), strict=True):
-        tv, calibrated = (
-            own[own.metric == "log_binned_tv"],
-            own[own.model == "calibrated"],
+        calibrated = own[own.model == "calibrated"].drop(columns="published")
+        for depth, rows in calibrated.groupby("depth"):
+            style = colour(depth), f"calibrated, L = {depth}"
+            tv = rows[rows.metric == "log_binned_tv"]
+            curve(top, tv.merge(best, "left"), *style)
+            curve(middle, rows[rows.metric == "coverage_90"], *style)
+        middle.axhspan(0.89, 0.91, color="0.93", zorder=0)
+        middle.set_ylim(0.88, 0.92)
+        top.set_title(f"d = {d}")
+        for ax in (top, middle):
+            _log_axis(ax, (64, 128, 256, 512, 1024, 2048))
+            ax.set_xlabel("n")
+        _against_cost(
+            bottom,
+            own[(own.metric == "log_binned_tv") & (own.n == catalog.COST_N)],
+            best[(best.d == d) & (best.n == catalog.COST_N)],
         )
-        for depth, rows in calibrated.drop(columns="published").groupby("depth"):
-            label = f"calibrated, L = {depth}"
-            curve(
-                top,
-                rows[rows.metric == "log_binned_tv"].merge(best),
-                colour(depth),
-                label,
-            )
-            curve(middle, rows[rows.metric == "coverage_90"], colour(depth), label)
-        middle.axhspan(0.89, 0.91, color="0.93")
-        at_n = tv[tv.n == catalog.COST_N]
-        for (name, rows), marker in zip(at_n.groupby("model"), "osD^v", strict=False):
-            bottom.semilogx(
-                _cost(rows, 64),
-                rows.value,
-                marker=marker,
-                color="k",
-                fillstyle="none",
-                linewidth=0.7,
-                label=name,
-            )
-        theirs = best[(best.d == d) & (best.n == catalog.COST_N)].assign(
-            model=catalog.NORMALISED
-        )
-        bottom.semilogx(_cost(theirs, 64), theirs.published, "k:x")
-        top.set(title=f"d = {d}", xlabel="n")
-        middle.set(xlabel="n")
-        bottom.set(xlabel="multiply-adds a query")
-        bottom.tick_params(which="minor", labelbottom=False)
-    for ax, label in zip(
-        axes[:, 0],
-        ("log TV", "90% coverage", f"log TV at n = {catalog.COST_N}"),
-        strict=True,
-    ):
+    labels = "log TV", "90% coverage", f"log TV at n = {catalog.COST_N}"
+    for ax, label in zip(axes[:, 0], labels, strict=True):
         ax.set_ylabel(label)
-    legend(figure, columns=5)
+    legend(figure)
     return figure
 
 
@@ -131,7 +135,8 @@ def discovery(table: pd.DataFrame) -> Figure:
             table[table.metric == metric].groupby("model")
         ):
             curve(ax, rows, f"C{index}", str(name))
-        ax.set(xlabel="n at evaluation", ylabel=LABELS[metric], xscale="log")
+        ax.set(xlabel="n at evaluation", ylabel=LABELS[metric])
+        _log_axis(ax, (16, 32, 64, 128, 256, 512))
     legend(figure, published=False)
     return figure
 
