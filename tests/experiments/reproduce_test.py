@@ -70,6 +70,32 @@ def test_the_committed_results_cover_every_published_value_and_meet_the_targets(
     assert (board["median"] <= 0).all() and board.loc["all", "share_within_0.1"] >= 0.8
 
 
+def test_the_committed_shallow_models_beat_the_published_ones_and_are_calibrated():
+    table = results("shallow").query("model == 'calibrated'").drop(columns="published")
+    tv = table.query("metric == 'log_binned_tv'").merge(comparison.best_published())
+    assert len(tv) == 9 * len(catalog.WIDE_N) and (tv.value < tv.published).all()
+    coverage = table.query("metric == 'coverage_90'").value
+    assert len(coverage) > len(tv) and coverage.between(0.89, 0.91).all()
+
+
+def test_a_shipped_calibrated_model_gives_its_committed_numbers():
+    found = ppd_icl.evaluate(ppd_icl.load_model("calibrated-d8-L8"), [64], 64, 64)
+    rows = results("shallow").query("model == 'calibrated' and d == depth == 8")
+    both = rows.merge(found, on=["metric", "n"])
+    assert len(both) == 2
+    np.testing.assert_allclose(both.value_x, both.value_y, atol=1e-3)
+
+
+@pytest.mark.parametrize("study", ["shallow", "discovery"])
+def test_a_studys_committed_runs_have_the_settings_of_its_recipe(study):
+    runs = results("runs").set_index("name")
+    columns = ["construction", "n_max", "loss", "steps", "batch", "learning_rate"]
+    for sweep in getattr(catalog, study)(STANDARD):
+        if not sweep.config.architecture.is_fixed:
+            settings = configs.flatten(sweep.config)
+            assert list(runs.loc[sweep.name, columns]) == [settings[k] for k in columns]
+
+
 def test_shipped_weights_give_the_committed_numbers():
     names = sorted(results("runs").name)
     assert ppd_icl.shipped_models() == [
