@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import subprocess
 import sys
 import tempfile
@@ -141,13 +142,15 @@ def _whole_command() -> Iterator[Row]:
                 theirs,
             ],
         }
-        run = functools.partial(subprocess.run, check=True, capture_output=True)
+        env = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}
+        run = functools.partial(
+            subprocess.run, check=True, capture_output=True, env=env
+        )
         timed = timing.interleaved(
             {
                 k: functools.partial(run, [sys.executable, *c])
                 for k, c in commands.items()
-            },
-            3,
+            }
         )
         gap = _gap(
             *(pd.read_csv(path)[["mean", "sd"]].to_numpy().T for path in (ours, theirs))
