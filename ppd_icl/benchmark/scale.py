@@ -40,7 +40,7 @@ def _rows(n: int) -> list[Row]:
     queries = (posterior.x[:SLOTS] + 0.01).astype(problem.dtype)
     chunk = {"chunk": lambda: problem.answer(queries)}
     seconds, _, found = timing.interleaved(chunk, 1 if n > 5000 else 5)["chunk"]
-    work, products = f"n = {n:,}", (found.depth.max() - 1) * SLOTS * n**2
+    work, products = f"n = {n:,}", (int(found.depth.max()) - 1) * SLOTS * n**2
     return [
         (work, "time a layer, query and n²", seconds / products * 1e12, "ps"),
         (work, "extra peak memory", timing.peak_mib() - before, "MiB"),
