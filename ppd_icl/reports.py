@@ -126,7 +126,7 @@ def _answers(
     with tqdm.tqdm(
         total=queries.count(),
         unit="query",
-        unit_scale=True,
+        unit_scale=len(posterior.gps) > 1,
         delay=0.5,
         disable=not progress,
     ) as bar:

@@ -14,11 +14,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppd_icl.constructions.momentum import momentum
+from ppd_icl.errors import require
 from ppd_icl.gp import exact
 from ppd_icl.kernels import GP, matmul
 from ppd_icl.tasks import Context
 from ppd_icl.transformer import shared
 from ppd_icl.transformer.weights import Output, Transformer
+
+# A system that needs more is so ill-conditioned that P is lost to rounding.
+_MAX_STEPS = 2**34
 
 
 def jacobi(gp: GP, depth: int) -> Transformer:
@@ -40,7 +44,12 @@ def converged_steps(gp: GP, context: Context) -> int:
     """
     degree = _system(gp, context)[1]
     steps = -math.log(jnp.finfo(degree.dtype).eps) * float(degree.max() / gp.noise**2)
-    return 2 ** math.ceil(math.log2(min(2.0**62, steps)))
+    require(
+        steps <= _MAX_STEPS,
+        "the noise is too small beside the amplitude to fold jacobi's layers; use "
+        "conjugate_gradient, or the exact GP",
+    )
+    return 2 ** math.ceil(math.log2(steps))
 
 
 @jax.jit

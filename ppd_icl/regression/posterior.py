@@ -53,7 +53,7 @@ class Posterior:
             queries = self.units.features(batch)
             parts = [
                 (only or self._problem(h)).answer(
-                    queries, lambda k: advance(k / len(kept))
+                    queries, lambda k: advance(k if only else k / len(kept))
                 )
                 for h in kept
             ]

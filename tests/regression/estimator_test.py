@@ -60,6 +60,11 @@ def test_folded_jacobi_runs_until_only_rounding_is_left(precision, atol):
     np.testing.assert_allclose([found.mean, found.sd], [TRUTH.mean, SD], atol=atol)
 
 
+def test_folded_jacobi_refuses_a_system_that_rounding_would_ruin():
+    with pytest.raises(InputError, match="noise is too small"):
+        predictive(construction="jacobi", noise=1e-6)
+
+
 def test_folded_jacobi_keeps_a_given_depth_and_its_bound_holds_midway():
     with pytest.warns(PPDWarning, match="not certified"):
         found = predictive(construction="jacobi", depth=45)
