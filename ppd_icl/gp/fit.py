@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import threadpoolctl
 from jax import Array
 from numpy.typing import NDArray
 from scipy import optimize
@@ -31,6 +32,10 @@ STARTS = ((0.04, 0.3), (0.2, 0.5), (1.0, 0.5), (4.0, 0.1))
 _SCOUTING_ITERATIONS, _CONTENDERS, _NATS = 15, 2, 20.0
 
 _FAILED = 1e12
+
+# Up to here BLAS threads gain little, and on a busy machine they spin waiting for
+# each other, which makes a fit a hundred times as slow.
+_ONE_THREAD_ROWS = 1000
 
 
 class Fit(NamedTuple):
@@ -150,7 +155,8 @@ def fit(
             options={"maxiter": iterations, "ftol": 1e-8, "maxcor": 30},
         )
 
-    with jax.enable_x64(True):
+    threads = 1 if len(y) <= _ONE_THREAD_ROWS else None
+    with jax.enable_x64(True), threadpoolctl.threadpool_limits(threads, "blas"):
         starts = dict.fromkeys(start(*pair) for pair in STARTS)
         scouts = sorted(
             (descend(t, _SCOUTING_ITERATIONS) for t in starts), key=lambda r: r.fun

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import threadpoolctl
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import WhiteKernel
 from support import SKLEARN_KERNELS, sklearn_gp
@@ -35,3 +36,18 @@ def test_the_starts_find_a_fast_wiggle_that_a_long_lengthscale_calls_noise():
     x = np.linspace(-1.7, 1.7, 200)[:, None]
     gp = fit(x, np.sin(30 * x[:, 0]) + 0.05 * RNG.standard_normal(200)).gp
     assert gp.lengthscale[0] < 0.2 and 0.03 < gp.noise < 0.08
+
+
+def test_a_small_fit_takes_one_blas_thread_and_gives_the_others_back(monkeypatch):
+    def threads():
+        pools = threadpoolctl.threadpool_info()
+        return {pool["num_threads"] for pool in pools if pool["user_api"] == "blas"}
+
+    def objective(theta, *rest):
+        seen.update(threads())
+        return 0.0, np.zeros_like(theta)
+
+    seen, before = set(), threads()
+    monkeypatch.setattr("ppd_icl.gp.fit._objective", objective)
+    fit(X, Y)
+    assert seen <= {1} and bool(seen) == bool(before) and threads() == before
