@@ -77,7 +77,7 @@ def shallow(table: pd.DataFrame) -> Figure:
             curve(top, tv.merge(best, "left"), *style)
             curve(middle, rows[rows.metric == "coverage_90"], *style)
         middle.axhspan(0.89, 0.91, color="0.93", zorder=0)
-        middle.set_ylim(0.88, 0.92)
+        middle.margins(y=0.4)
         top.set_title(f"d = {d}")
         for ax in (top, middle):
             _log_axis(ax, (64, 128, 256, 512, 1024, 2048))
