@@ -28,7 +28,8 @@ VARIANTS = {
         "head": "mlp",
         "loss": "exact_bins",
     },
-    "momentum": {"construction": "momentum", "loss": "pinsker"},
+    "momentum": {"construction": "momentum"},
+    "momentum, pinsker": {"construction": "momentum", "loss": "pinsker"},
     "dense": {"parameterization": "dense", "depth": 3},
     "pfn": {"construction": "pfn", "width": 8, "depth": 2},
 }
