@@ -15,16 +15,17 @@ from ppd_icl.models.model import predict
 
 STORED = Path(__file__).parent / "stored"
 EXPECTED = json.loads((STORED / "answers.json").read_text())
+MORE = json.loads((STORED / "more-answers.json").read_text())
+MODELS = EXPECTED["models"] | MORE["models"]
+REGRESSORS = {"regressor-v1.json": EXPECTED["regressor"]} | MORE["regressors"]
 X = np.float32([[0, 0.5], [1, -0.5], [-0.7, 0.2]])
 
 
-@pytest.mark.parametrize("name", EXPECTED["models"])
+@pytest.mark.parametrize("name", MODELS)
 def test_models(name):
     context = ppd_icl.Context(X, np.float32([1, -1, 0.5]))
     binned = predict(ppd_icl.load_model(STORED / name), context, X / 2).binned
-    np.testing.assert_allclose(
-        [binned.mean, binned.variance], EXPECTED["models"][name], atol=1e-4
-    )
+    np.testing.assert_allclose([binned.mean, binned.variance], MODELS[name], atol=1e-4)
 
 
 def test_a_stored_run_resumes(tmp_path):
@@ -34,10 +35,13 @@ def test_a_stored_run_resumes(tmp_path):
     np.testing.assert_allclose(run.history.loss, EXPECTED["losses"], rtol=1e-3)
 
 
-def test_estimator():
-    fitted = ppd_icl.PPDRegressor.load(STORED / "regressor-v1.json")
+# The trained and the shallow one are uncertified, and say so.
+@pytest.mark.filterwarnings("ignore::ppd_icl.errors.PPDWarning")
+@pytest.mark.parametrize("name", REGRESSORS)
+def test_estimators(name):
+    fitted = ppd_icl.PPDRegressor.load(STORED / name)
     found = fitted.predict(fitted.training_table()[0][:3], return_std=True)
-    np.testing.assert_allclose(found, EXPECTED["regressor"], rtol=1e-5)
+    np.testing.assert_allclose(found, REGRESSORS[name], rtol=1e-5)
 
 
 def test_other_files_are_refused(tmp_path):
