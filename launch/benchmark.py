@@ -6,32 +6,30 @@ Runs are warm and interleaved, and their answers are checked against each other.
 The `benchmark` extra installs tinygp, GPyTorch and more tables.
 """
 
+import dataclasses
 import os
 import sys
 import tempfile
 
+from ppd_icl import files
 from ppd_icl.launch import cli
 
-from ppd_icl import files
+
+@dataclasses.dataclass(frozen=True)
+class Flags(cli.OutputFlags):
+    suite: list[str] = cli.flag("predict,train,scale,accuracy", "The suites to run.")
 
 
-def define_flags(values: cli.Flags) -> None:
-    cli.define(
-        values, "list", "suite", "predict,train,scale,accuracy", "The suites to run."
-    )
-    cli.define(values, *cli.OUTPUT)
-
-
-def command(values: cli.Flags) -> None:
-    files.check_outputs([values.output])
+def command(flags: Flags) -> None:
+    files.check_outputs([flags.output])
     # An empty cache, so that the times of first runs include compilation.
     with tempfile.TemporaryDirectory() as cache:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
-        from ppd_icl.benchmark import suites
+        from ppd_icl.experiments.benchmark import suites
         from ppd_icl.tables import writing
 
-        writing.write(suites.run(values.suite), values.output)
+        writing.write(suites.run(flags.suite), flags.output)
 
 
 if __name__ == "__main__":
-    sys.exit(cli.run(__doc__, define_flags, command))
+    sys.exit(cli.run(__doc__, command))

@@ -1,10 +1,13 @@
 """What every command shares: flag parsing, help, and one-line errors."""
 
 import atexit
+import dataclasses
 import gc
 import logging
 import os
 import sys
+import types
+import typing
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,38 +17,64 @@ from absl import flags
 
 from ppd_icl.errors import DivergenceError, InputError, require
 
-Flags = flags.FlagValues
-
-OUTPUT = ("string", "output", None, "CSV file to write. By default standard output.")
-
-
-def define(values: Flags, kind: str, name: str, default: Any, text: str) -> None:
-    """A flag of absl's type `kind`, or of `floats` or `integers` for a list."""
-    if kind in ("floats", "integers"):
-        parser = _NumberList(float if kind == "floats" else int)
-        flags.DEFINE(parser, name, default, text, values, flags.ListSerializer(","))
-    else:
-        getattr(flags, f"DEFINE_{kind}")(name, default, text, flag_values=values)
+_PARSERS: dict[Any, Any] = {
+    str: flags.ArgumentParser(),
+    int: flags.IntegerParser(),
+    float: flags.FloatParser(),
+    list[str]: flags.ListParser(),
+}
 
 
-class _NumberList(flags.ArgumentParser):
+@dataclasses.dataclass(frozen=True)
+class Flags:
+    """A command's flags are the typed fields of a subclass, each made by `flag`."""
+
+    present: frozenset[str] = frozenset()
+
+    def given(self, group: type["Flags"]) -> dict[str, Any]:
+        """Those of the group's flags that are on the command line."""
+        names = (field.name for field in dataclasses.fields(group))
+        return {name: getattr(self, name) for name in names if name in self.present}
+
+
+def flag(default: Any, text: str) -> Any:
+    """The default is written as it would be typed."""
+    return dataclasses.field(default=default, metadata={"help": text})
+
+
+@dataclasses.dataclass(frozen=True)
+class OutputFlags(Flags):
+    output: str | None = flag(None, "CSV file to write. By default standard output.")
+
+
+class _NumberList(flags.ListParser):
     def __init__(self, convert: type) -> None:
+        super().__init__()
         self.convert = convert
 
-    def parse(self, argument: str) -> tuple:
+    def parse(self, argument: Any) -> Any:
         try:
-            return tuple(self.convert(item) for item in argument.split(",") if item)
+            return tuple(self.convert(item) for item in super().parse(argument) if item)
         except ValueError:
             kind = "whole numbers" if self.convert is int else "numbers"
             raise ValueError(f"expected {kind} separated by commas") from None
 
 
-def given(values: Flags, names: Sequence[str]) -> dict[str, Any]:
-    """Those of the flags that are on the command line."""
-    return {name: values[name].value for name in names if values[name].present}
+def _define(group: type[Flags]) -> flags.FlagValues:
+    values = flags.FlagValues()
+    for field in dataclasses.fields(group)[1:]:
+        kind: Any = field.type
+        kind = typing.get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
+        declared: Any = field.name, field.default, field.metadata["help"], values
+        if kind is bool:
+            flags.DEFINE_bool(*declared)
+        else:
+            parser = _PARSERS.get(kind) or _NumberList(typing.get_args(kind)[0])
+            flags.DEFINE(parser, *declared)
+    return values
 
 
-def _help(description: str, values: Flags) -> str:
+def _help(description: str, values: flags.FlagValues) -> str:
     lines = [description.strip(), "", "flags:"]
     for flag in (values[name] for name in values):
         default = "" if flag.default is None else f" (default: {flag.default_unparsed})"
@@ -79,14 +108,13 @@ def _say(message: object) -> None:
 
 def run(
     description: str | None,
-    define_flags: Callable[[Flags], None],
-    command: Callable[[Flags], None],
+    command: Callable[[Any], None],
     arguments: Sequence[str] | None = None,
 ) -> int:
-    """Runs a command, and returns its exit status."""
+    """Runs a command on the `Flags` that it is annotated with; returns its status."""
     arguments = sys.argv[1:] if arguments is None else arguments
-    values = Flags()
-    define_flags(values)
+    group = command.__annotations__["flags"]
+    values = _define(group)
     if {"--help", "-h"} & set(arguments):
         print(_help(description or "", values))
         return 0
@@ -110,7 +138,8 @@ def run(
                 not rest,
                 f"unexpected argument {' '.join(rest)!r}; write flags as --name=value",
             )
-            command(values)
+            present = frozenset(name for name in values if values[name].present)
+            command(group(present, **values.flag_values_dict()))
     except flags.Error as error:
         _say(f"error: {error}; see --help")
         return 2

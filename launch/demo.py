@@ -3,27 +3,28 @@
 ppd-icl demo --plot=sacramento.png
 """
 
+import dataclasses
 import sys
 
+from ppd_icl import files
 from ppd_icl.launch import cli
 
-from ppd_icl import files
+
+@dataclasses.dataclass(frozen=True)
+class Flags(cli.Flags):
+    plot: str = cli.flag("sacramento.png", "Picture to write.")
 
 
-def define_flags(values: cli.Flags) -> None:
-    cli.define(values, "string", "plot", "sacramento.png", "Picture to write.")
-
-
-def command(values: cli.Flags) -> None:
-    files.check_outputs([values.plot])
-    from ppd_icl import demo
+def command(flags: Flags) -> None:
+    files.check_outputs([flags.plot])
+    from ppd_icl.experiments import demo
     from ppd_icl.plots import canvas
 
-    canvas.check_format(values.plot)
+    canvas.check_format(flags.plot)
     result = demo.run()
-    canvas.save(result.figure, values.plot)
-    print(f"{result.text}\nThe maps are in {values.plot}.")
+    canvas.save(result.figure, flags.plot)
+    print(f"{result.text}\nThe maps are in {flags.plot}.")
 
 
 if __name__ == "__main__":
-    sys.exit(cli.run(__doc__, define_flags, command))
+    sys.exit(cli.run(__doc__, command))

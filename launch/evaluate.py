@@ -6,70 +6,57 @@
 Writes a row for each n and metric, with its standard error over contexts.
 """
 
+import dataclasses
 import sys
-
-from ppd_icl.launch import cli, model_flags
 
 from ppd_icl import files
 from ppd_icl.errors import require, warn
+from ppd_icl.launch import cli, model_flags
 
-_FLAGS = [
-    (
-        "string",
-        "checkpoint",
+
+@dataclasses.dataclass(frozen=True)
+class Flags(cli.OutputFlags, model_flags.ModelFlags):
+    checkpoint: str | None = cli.flag(
         None,
         "A workdir, a model file, or a shipped name. Of the model's flags only "
         "--inputs then applies.",
-    ),
-    ("integers", "n", "64,128", "Context sizes."),
-    ("integer", "contexts", 128, "Contexts at each n."),
-    ("integer", "queries", 32, "Queries for each context."),
-    ("integer", "seed", 0, "Of the tasks. No seed gives a task that training sees."),
-    cli.OUTPUT,
-]
+    )
+    n: tuple[int, ...] = cli.flag("64,128", "Context sizes.")
+    contexts: int = cli.flag(128, "Contexts at each n.")
+    queries: int = cli.flag(32, "Queries for each context.")
+    seed: int = cli.flag(0, "Of the tasks. No seed gives a task that training sees.")
 
 
-def define_flags(values: cli.Flags) -> None:
-    for flag in _FLAGS + model_flags.FLAGS:
-        cli.define(values, *flag)
-
-
-def command(values: cli.Flags) -> None:
-    settings = cli.given(values, model_flags.NAMES)
+def command(flags: Flags) -> None:
+    settings = flags.given(model_flags.ModelFlags)
     require(
-        values.checkpoint or values.construction,
+        flags.checkpoint or flags.construction,
         "say what to evaluate; give --checkpoint or --construction",
     )
-    clashing = sorted(set(settings) - {"inputs"}) if values.checkpoint else []
+    clashing = sorted(set(settings) - {"inputs"}) if flags.checkpoint else []
     require(
         not clashing, f"a checkpoint has its own {', '.join(clashing)}; leave that out"
     )
-    require(values.n, "n is empty; list context sizes, such as --n=64,128")
-    files.check_outputs([values.output], [values.checkpoint])
+    require(flags.n, "n is empty; list context sizes, such as --n=64,128")
+    files.check_outputs([flags.output], [flags.checkpoint])
     from ppd_icl import configure, evaluate, load_model, untrained
     from ppd_icl.tables import writing
 
-    if values.checkpoint:
-        model = load_model(values.checkpoint)
+    if flags.checkpoint:
+        model = load_model(flags.checkpoint)
     else:
         # Only an unnormalised step depends on n; it is made for the largest.
-        sizes = {"n_min": min(values.n), "n_max": max(values.n)}
-        model = untrained(configure(parameterization="fixed", **sizes, **settings))
-    table = evaluate(
-        model,
-        values.n,
-        values.contexts,
-        values.queries,
-        values.seed,
-        settings.get("inputs"),
-    )
+        settings |= {"n_min": min(flags.n), "n_max": max(flags.n)}
+        model = untrained(configure(parameterization="fixed", **settings))
+    sample = flags.n, flags.contexts, flags.queries, flags.seed
+    table = evaluate(model, *sample, settings.get("inputs"))
     for row in table.query("metric == 'invalid' and value > 0").itertuples():
         warn(
             f"at n = {row.n}, {row.value:.1%} of the answers diverged or have a "
             "variance ≤ 0; they count as TV 1"
         )
-    writing.write(table, values.output)
+    writing.write(table, flags.output)
 
 
 if __name__ == "__main__":
-    sys.exit(cli.run(__doc__, define_flags, command))
+    sys.exit(cli.run(__doc__, command))

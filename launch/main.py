@@ -4,19 +4,10 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from ppd_icl import __version__
 from ppd_icl.launch import cli
 
-from ppd_icl import __version__
-
-COMMANDS = (
-    "demo",
-    "predict",
-    "validate",
-    "train",
-    "evaluate",
-    "reproduce",
-    "benchmark",
-)
+COMMANDS = "demo", "predict", "validate", "train", "evaluate", "reproduce", "benchmark"
 
 
 def _usage() -> str:
@@ -39,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
         return 2
     module = importlib.import_module(f"ppd_icl.launch.{name}")
-    return cli.run(module.__doc__, module.define_flags, module.command, rest)
+    return cli.run(module.__doc__, module.command, rest)
 
 
 if __name__ == "__main__":

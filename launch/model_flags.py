@@ -1,39 +1,32 @@
 """The flags that `train` and `evaluate` share: the tasks, and the architecture."""
 
-FLAGS = [
-    (
-        "string",
-        "prior",
-        "rbf",
-        "blr, rbf, matern32, matern52, mixture, or module:function.",
-    ),
-    ("integer", "d", 8, "The number of features."),
-    ("string", "inputs", "normal", "Their law: normal, uniform or unit_norm."),
-    (
-        "string",
-        "kernel",
-        None,
-        "Replaces the prior's kernel: a name, or module:function.",
-    ),
-    (
-        "floats",
-        "lengthscale",
-        None,
-        "Replaces the prior's: one, or one for each feature.",
-    ),
-    ("float", "amplitude", None, "Replaces the prior's."),
-    ("float", "noise", None, "Replaces the prior's noise sd."),
-    (
-        "string",
-        "construction",
+import dataclasses
+
+from ppd_icl.launch import cli
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFlags(cli.Flags):
+    prior: str = cli.flag(
+        "rbf", "blr, rbf, matern32, matern52, mixture, or module:function."
+    )
+    d: int = cli.flag(8, "The number of features.")
+    inputs: str = cli.flag("normal", "Their law: normal, uniform or unit_norm.")
+    kernel: str | None = cli.flag(
+        None, "Replaces the prior's kernel: a name, or module:function."
+    )
+    lengthscale: tuple[float, ...] | None = cli.flag(
+        None, "Replaces the prior's: one, or one for each feature."
+    )
+    amplitude: float | None = cli.flag(None, "Replaces the prior's.")
+    noise: float | None = cli.flag(None, "Replaces the prior's noise sd.")
+    construction: str | None = cli.flag(
         None,
         "richardson, momentum, jacobi, conjugate_gradient, mixture, pfn, or "
         "module:function.",
-    ),
-    ("integer", "depth", 32, "L, the number of kernel-attention layers."),
-    ("integer", "bins", 256, "C, the number of bins."),
-    ("bool", "normalize", True, "Divide attention by its total weight plus σ²."),
-    ("bool", "softmax", False, "Softmax attention. Needs --inputs=unit_norm."),
-    ("float", "step", None, "A constant step in place of the schedule."),
-]
-NAMES = [name for _, name, *_ in FLAGS]
+    )
+    depth: int = cli.flag(32, "L, the number of kernel-attention layers.")
+    bins: int = cli.flag(256, "C, the number of bins.")
+    normalize: bool = cli.flag(True, "Divide attention by its total weight plus σ².")
+    softmax: bool = cli.flag(False, "Softmax attention. Needs --inputs=unit_norm.")
+    step: float | None = cli.flag(None, "A constant step in place of the schedule.")

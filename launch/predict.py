@@ -8,98 +8,82 @@ the answer is certified to be within --tolerance of the exact GP's. Fitted value
 depth and warnings go to standard error.
 """
 
+import dataclasses
 import sys
-
-from ppd_icl.launch import cli, table_flags
 
 from ppd_icl import files
 from ppd_icl.errors import require
-
-_FLAGS = [
-    ("string", "queries", None, "CSV file with the features of the rows to predict."),
-    (
-        "integer",
-        "grid",
-        None,
-        "Predict on this many even steps across each feature's range.",
-    ),
-    cli.OUTPUT,
-    (
-        "string",
-        "plot",
-        None,
-        "Picture to write: a band, maps, or predicted against observed.",
-    ),
-    ("floats", "quantiles", "0.05,0.5,0.95", "Levels of the quantile columns."),
-    ("floats", "exceeds", None, "Values V, for columns with P(y > V)."),
-    (
-        "string",
-        "probabilities",
-        None,
-        "CSV file for each query's bin probabilities. Needs --bins.",
-    ),
-    ("string", "save", None, "File to save the fitted model in."),
-    (
-        "string",
-        "model",
-        None,
-        "A file of --save, to use in place of --data and --target.",
-    ),
-]
+from ppd_icl.launch import cli, table_flags
 
 
-def define_flags(values: cli.Flags) -> None:
-    table_flags.define(values)
-    for flag in _FLAGS:
-        cli.define(values, *flag)
+@dataclasses.dataclass(frozen=True)
+class Flags(cli.OutputFlags, table_flags.EstimatorFlags, table_flags.DataFlags):
+    queries: str | None = cli.flag(
+        None, "CSV file with the features of the rows to predict."
+    )
+    grid: int | None = cli.flag(
+        None, "Predict on this many even steps across each feature's range."
+    )
+    plot: str | None = cli.flag(
+        None, "Picture to write: a band, maps, or predicted against observed."
+    )
+    quantiles: tuple[float, ...] = cli.flag(
+        "0.05,0.5,0.95", "Levels of the quantile columns."
+    )
+    exceeds: tuple[float, ...] | None = cli.flag(
+        None, "Values V, for columns with P(y > V)."
+    )
+    probabilities: str | None = cli.flag(
+        None, "CSV file for each query's bin probabilities. Needs --bins."
+    )
+    save: str | None = cli.flag(None, "File to save the fitted model in.")
+    model: str | None = cli.flag(
+        None, "A file of --save, to use in place of --data and --target."
+    )
 
 
-def command(values: cli.Flags) -> None:
+def command(flags: Flags) -> None:
     require(
-        (values.queries is None) != (values.grid is None),
+        (flags.queries is None) != (flags.grid is None),
         "say where to predict; give either --queries=FILE or --grid=N",
     )
     require(
-        not (values.model and cli.given(values, ["data", "target", "features"])),
+        not (flags.model and flags.present & {"data", "target", "features"}),
         "a saved model brings its data; leave out --data, --target and --features",
     )
-    outputs = [values.output, values.plot, values.probabilities, values.save]
+    outputs = [flags.output, flags.probabilities, flags.plot, flags.save]
     files.check_outputs(
-        outputs, [values.data, values.queries, values.model, values.checkpoint]
+        outputs, [flags.data, flags.queries, flags.model, flags.checkpoint]
     )
-    from ppd_icl import PPDRegressor, reports
+    from ppd_icl import PPDRegressor
+    from ppd_icl.regression import reports
     from ppd_icl.tables.queries import Grid, QueryFile
 
-    request = reports.Request(
-        values.output,
-        values.probabilities,
-        values.plot,
-        values.quantiles,
-        values.exceeds or (),
-    )
-    arguments = table_flags.estimator_arguments(values)
-    if values.model:
-        estimator = PPDRegressor.load(values.model, **arguments)
+    written = flags.output, flags.probabilities, flags.plot
+    request = reports.Request(*written, flags.quantiles, flags.exceeds or ())
+    arguments = flags.arguments()
+    if flags.model:
+        estimator = PPDRegressor.load(flags.model, **arguments)
         X, y = estimator.training_table()
     else:
         estimator = PPDRegressor(**arguments)
-        X, y = table_flags.read_data(values)
+        X, y = flags.read()
     queries: Grid | QueryFile
-    if values.grid is None:
-        target = str(y.name) if values.plot and X.shape[1] > 2 else None
-        queries = QueryFile(
-            values.queries, list(X), target, values.decimal, values.encoding
-        )
+    if flags.queries is None:
+        queries = Grid(X, flags.grid or 0)
     else:
-        queries = Grid(X, values.grid)
+        target = str(y.name) if flags.plot and X.shape[1] > 2 else None
+        queries = QueryFile(
+            flags.queries, list(X), target, flags.decimal, flags.encoding
+        )
     request.check(estimator, queries)
-    if not values.model:
+    if not flags.model:
         estimator.fit(X, y)
     reports.describe_fit(estimator)
     reports.write_predictions(estimator, queries, request, progress=True)
-    if values.save:
-        estimator.save(values.save)
+    if flags.save:
+        estimator.save(flags.save)
 
 
 if __name__ == "__main__":
-    sys.exit(cli.run(__doc__, define_flags, command))
+    sys.exit(cli.run(__doc__, command))

@@ -1,157 +1,109 @@
 """The flags that `predict` and `validate` share: the data, and the estimator."""
 
+import dataclasses
 from typing import Any
 
+from ppd_icl.errors import InputError
 from ppd_icl.launch import cli
 
-from ppd_icl.errors import require
 
-_DATA = [
-    ("string", "data", None, "CSV file with the observed rows."),
-    ("string", "target", None, "The column to predict."),
-    (
-        "list",
-        "features",
+@dataclasses.dataclass(frozen=True)
+class DataFlags(cli.Flags):
+    data: str | None = cli.flag(None, "CSV file with the observed rows.")
+    target: str | None = cli.flag(None, "The column to predict.")
+    features: list[str] | None = cli.flag(
         None,
-        "Columns to predict from. By default all that hold numbers which vary, but no "
-        "row numbers.",
-    ),
-    (
-        "string",
-        "decimal",
-        None,
-        "The decimal mark, '.' or ','. Needed only where a file does not show it.",
-    ),
-    (
-        "string",
-        "encoding",
-        None,
-        "The files' encoding, if it is not UTF-8, UTF-16 or Windows-1252.",
-    ),
-]
-_ESTIMATOR = [
-    ("string", "kernel", "rbf", "rbf, matern32, matern52, linear, or module:function."),
-    (
-        "floats",
-        "lengthscale",
+        "Columns to predict from. By default all that hold numbers which vary, but no"
+        " row numbers.",
+    )
+    decimal: str | None = cli.flag(
+        None, "The decimal mark, '.' or ','. Needed only where a file does not show it."
+    )
+    encoding: str | None = cli.flag(
+        None, "The files' encoding, if it is not UTF-8, UTF-16 or Windows-1252."
+    )
+
+    def read(self) -> Any:
+        if not (self.data and self.target):
+            raise InputError(
+                "the data and the target are needed; give --data=FILE --target=COLUMN"
+            )
+        from ppd_icl import read_training
+
+        return read_training(
+            self.data, self.target, self.features, self.decimal, self.encoding
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class EstimatorFlags(cli.Flags):
+    kernel: str = cli.flag(
+        "rbf", "rbf, matern32, matern52, linear, or module:function."
+    )
+    lengthscale: tuple[float, ...] | None = cli.flag(
         None,
         "One, or one for each feature, in the features' units. Fitted if left out.",
-    ),
-    (
-        "float",
-        "amplitude",
-        None,
-        "The function's prior sd, in the target's units. Fitted if left out.",
-    ),
-    (
-        "float",
-        "noise",
-        None,
-        "The noise's sd, in the target's units. Fitted if left out.",
-    ),
-    ("float", "prior_mean", None, "By default the target's average."),
-    ("string", "transform", None, "log: model the logarithm of a positive target."),
-    ("bool", "latent", False, "Describe the function without the noise."),
-    (
-        "bool",
-        "lonlat",
-        False,
-        "Two features are longitude and latitude; their lengthscale is in km.",
-    ),
-    (
-        "string",
-        "construction",
+    )
+    amplitude: float | None = cli.flag(
+        None, "The function's prior sd, in the target's units. Fitted if left out."
+    )
+    noise: float | None = cli.flag(
+        None, "The noise's sd, in the target's units. Fitted if left out."
+    )
+    prior_mean: float | None = cli.flag(None, "By default the target's average.")
+    transform: str | None = cli.flag(
+        None, "log: model the logarithm of a positive target."
+    )
+    latent: bool = cli.flag(False, "Describe the function without the noise.")
+    lonlat: bool = cli.flag(
+        False, "Two features are longitude and latitude; their lengthscale is in km."
+    )
+    construction: str = cli.flag(
         "conjugate_gradient",
         "conjugate_gradient, momentum, richardson, mixture, module:function, or "
         "jacobi, the fastest when queries far outnumber rows.",
-    ),
-    (
-        "string",
-        "depth",
+    )
+    depth: str = cli.flag(
         "auto",
         "Kernel-attention layers, or auto to stop each query once it is certified.",
-    ),
-    (
-        "float",
-        "tolerance",
-        0.01,
-        "On the mean's error in sd, and on the variance's relative error.",
-    ),
-    (
-        "string",
-        "precision",
-        "auto",
-        "float32, float64, or auto for float32 only where it is safe.",
-    ),
-    ("bool", "exact", False, "Use the closed form in place of the transformer."),
-    (
-        "integer",
-        "bins",
-        None,
-        "Take the summaries from the bin head, with this many bins.",
-    ),
-    (
-        "floats",
-        "bin_range",
-        None,
-        "LOW,HIGH of the bins. By default it follows from the data.",
-    ),
-    (
-        "float",
-        "step",
-        None,
-        "A constant step for richardson or momentum, in place of the ν schedule.",
-    ),
-    ("bool", "normalize", True, "Normalised attention, for richardson or momentum."),
-    (
-        "string",
-        "checkpoint",
-        None,
-        "A trained model: a workdir, a model file, or a shipped name.",
-    ),
-    (
-        "floats",
-        "mixture_lengthscales",
-        None,
-        "The mixture's lengthscales. By default three around the fitted ones.",
-    ),
-    (
-        "floats",
-        "mixture_noises",
-        None,
-        "The mixture's noise sds. By default three around the fitted one.",
-    ),
-    (
-        "integer",
-        "max_fit_rows",
-        1500,
-        "Fit the hyperparameters on a random sample of at most this many rows.",
-    ),
-]
-
-
-def define(values: cli.Flags) -> None:
-    for flag in _DATA + _ESTIMATOR:
-        cli.define(values, *flag)
-
-
-def estimator_arguments(values: cli.Flags) -> dict[str, Any]:
-    """Those on the command line, under the estimator's names."""
-    arguments = cli.given(values, [name for _, name, *_ in _ESTIMATOR])
-    if "transform" in arguments:
-        arguments["target_transform"] = arguments.pop("transform")
-    if values.depth.isdecimal():
-        arguments["depth"] = int(values.depth)
-    return arguments
-
-
-def read_data(values: cli.Flags) -> Any:
-    require(
-        values.data and values.target,
-        "the data and the target are needed; give --data=FILE --target=COLUMN",
     )
-    from ppd_icl import read_training
-
-    return read_training(
-        values.data, values.target, values.features, values.decimal, values.encoding
+    tolerance: float = cli.flag(
+        0.01, "On the mean's error in sd, and on the variance's relative error."
     )
+    precision: str = cli.flag(
+        "auto", "float32, float64, or auto for float32 only where it is safe."
+    )
+    exact: bool = cli.flag(False, "Use the closed form in place of the transformer.")
+    bins: int | None = cli.flag(
+        None, "Take the summaries from the bin head, with this many bins."
+    )
+    bin_range: tuple[float, ...] | None = cli.flag(
+        None, "LOW,HIGH of the bins. By default it follows from the data."
+    )
+    step: float | None = cli.flag(
+        None, "A constant step for richardson or momentum, in place of the ν schedule."
+    )
+    normalize: bool = cli.flag(
+        True, "Normalised attention, for richardson or momentum."
+    )
+    checkpoint: str | None = cli.flag(
+        None, "A trained model: a workdir, a model file, or a shipped name."
+    )
+    mixture_lengthscales: tuple[float, ...] | None = cli.flag(
+        None, "The mixture's lengthscales. By default three around the fitted ones."
+    )
+    mixture_noises: tuple[float, ...] | None = cli.flag(
+        None, "The mixture's noise sds. By default three around the fitted one."
+    )
+    max_fit_rows: int = cli.flag(
+        1500, "Fit the hyperparameters on a random sample of at most this many rows."
+    )
+
+    def arguments(self) -> dict[str, Any]:
+        """Those on the command line, under the estimator's names."""
+        arguments = self.given(EstimatorFlags)
+        if "transform" in arguments:
+            arguments["target_transform"] = arguments.pop("transform")
+        if self.depth.isdecimal():
+            arguments["depth"] = int(self.depth)
+        return arguments

@@ -8,6 +8,7 @@ so it does not depend on the lengthscale.
 
 from typing import NamedTuple
 
+import chex
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
@@ -46,13 +47,16 @@ def spectrum(gram: ArrayLike, noise: float, rank: int | None = None) -> Spectrum
       rank: of G, if it is less than n. k lies in G's range, so the other
         eigenvalues never enter the error.
     """
-    values = np.linalg.eigvalsh(np.asarray(gram, np.float64)) + noise**2
+    gram = np.asarray(gram, np.float64)
+    chex.assert_shape(gram, (len(gram),) * 2)
+    values = np.linalg.eigvalsh(gram) + noise**2
     return Spectrum(values[-(rank or len(values))], values[-1])
 
 
 def normalized_spectrum(gram: ArrayLike, noise: float, cross: ArrayLike) -> Spectrum:
     """The interval of D⁻¹A, and of σ²/D* for queries with covariances [q, n]."""
     gram = np.asarray(gram, np.float64)
+    chex.assert_shape([gram, np.atleast_2d(cross)], (None, len(gram)))
     degree, query = (np.abs(k).sum(-1) + noise**2 for k in (gram, np.asarray(cross)))
     a = (gram + noise**2 * np.eye(len(gram))) / np.sqrt(np.outer(degree, degree))
     values = np.append(np.linalg.eigvalsh(a), noise**2 / query)

@@ -6,7 +6,7 @@ import pandas as pd
 
 from ppd_icl.errors import require
 from ppd_icl.files import PathLike
-from ppd_icl.tables.training import read_training
+from ppd_icl.tables.observations import read_training
 
 DATA = Path(__file__).parent / "data"
 

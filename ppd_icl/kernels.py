@@ -27,11 +27,17 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
 
 
+def check_rows(x: Array, y: Array) -> None:
+    """Two matrices of real numbers, with the same number of features."""
+    chex.assert_rank([x, y], 2)
+    chex.assert_equal_shape_suffix([x, y], 1)
+    chex.assert_type([1.0 * x, 1.0 * y], float)
+
+
 @jax.custom_jvp
 def squared_distance(x: Array, y: Array) -> Array:
     """‖x_i − y_j‖²."""
-    chex.assert_rank([x, y], 2)
-    chex.assert_equal_shape_suffix([x, y], 1)
+    check_rows(x, y)
     if x.shape[1] <= EXACT_FEATURES or len(x) == len(y) == 1:
         # Differences do not cancel, and their sum fuses into one pass.
         terms = [(u[:, None] - v[None, :]) ** 2 for u, v in zip(x.T, y.T, strict=True)]
@@ -66,6 +72,7 @@ def _distance(x: Array, y: Array) -> Array:
 
 def linear(x: Array, y: Array) -> Array:
     """Bayesian linear regression, with prior variance 1/ℓ² on each weight."""
+    check_rows(x, y)
     return matmul(x, y.T)
 
 
@@ -88,7 +95,9 @@ def exponential(x: Array, y: Array) -> Array:
     return jnp.exp(matmul(x, y.T))
 
 
-KERNELS = {"linear": linear, "rbf": rbf, "matern32": matern32, "matern52": matern52}
+# Functions of the distance alone, with values from 0 to 1.
+STATIONARY = (rbf, matern32, matern52)
+KERNELS = {kernel.__name__: kernel for kernel in (linear, *STATIONARY)}
 
 
 def get(kernel: str | Kernel) -> Kernel:
@@ -97,7 +106,7 @@ def get(kernel: str | Kernel) -> Kernel:
 
 def is_positive(kernel: Kernel) -> bool:
     """Whether every value is known to be ≥ 0."""
-    return kernel in (rbf, matern32, matern52, exponential)
+    return kernel in (*STATIONARY, exponential)
 
 
 def diagonal(kernel: Kernel, x: Array) -> Array:

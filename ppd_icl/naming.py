@@ -1,6 +1,6 @@
 """Names for functions, so that flags and stored files can refer to a user's own."""
 
-import importlib
+import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +9,7 @@ from ppd_icl.errors import InputError, require
 Function = Callable[..., Any]
 
 
-def resolve(name: str | Function, known: Mapping[str, Function], kind: str) -> Function:
+def resolve(name: str | Function, known: Mapping[str, Any], kind: str) -> Any:
     """The function itself, the built-in of that name, or `module:function`."""
     if callable(name):
         return name
@@ -19,9 +19,8 @@ def resolve(name: str | Function, known: Mapping[str, Function], kind: str) -> F
     )
     if name in known:
         return known[name]
-    module, _, attribute = name.partition(":")
     try:
-        return getattr(importlib.import_module(module), attribute)
+        return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(
             f"cannot import the {kind} {name!r} ({error}); put its module on PYTHONPATH"

@@ -8,6 +8,7 @@ from flax import struct
 from jax import Array
 
 from ppd_icl.distributions import Normal
+from ppd_icl.kernels import check_rows
 
 
 @struct.dataclass
@@ -34,11 +35,16 @@ class Context:
         mask = jnp.expand_dims(self.mask, range(values.ndim - 1))
         return jnp.where(mask, values, 0)
 
-    def cleaned(self) -> "Context":
-        """The same context with zeros in its padding, whatever was there."""
+    def cleaned(self, queries: Array | None = None) -> "Context":
+        """The same context with zeros in its padding, whatever was there.
+
+        It checks the ranks, shapes and types of the rows, and of any queries.
+        """
         chex.assert_rank([self.x, self.y], [2, 1])
         chex.assert_equal_shape_prefix([self.x, self.y], 1)
         chex.assert_type(self.x, float)
+        if queries is not None:
+            check_rows(self.x, queries)
         x, y = jnp.asarray(self.x), jnp.asarray(self.y, self.x.dtype)
         return Context(self.masked(x.T).T, self.masked(y), self.mask, self.extra)
 

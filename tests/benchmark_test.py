@@ -6,7 +6,7 @@ import pytest
 from support import oracle, problem
 
 from ppd_icl import conjugate_gradient, forward, moments
-from ppd_icl.benchmark import handwritten, peers, timing
+from ppd_icl.experiments.benchmark import handwritten, peers, timing
 from ppd_icl.gp import exact
 
 
@@ -20,11 +20,8 @@ def test_the_handwritten_solver_takes_the_same_steps(x64):
     )
 
 
-@pytest.mark.parametrize(
-    ("peer", "module"), [("scikit_learn", "sklearn"), ("tinygp", "tinygp")]
-)
-def test_peers_are_given_the_same_gp(peer, module):
-    pytest.importorskip(module)
+@pytest.mark.parametrize("peer", ["scikit_learn", "tinygp"])
+def test_peers_are_given_the_same_gp(peer):
     gp, context, queries = problem()
     truth = oracle(gp, context, queries)
     found = getattr(peers, peer)(gp, context.x, context.y, queries)()

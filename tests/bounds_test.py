@@ -10,11 +10,11 @@ from ppd_icl import (
     conjugate_gradient,
     forward,
     kernels,
-    metrics,
     moments,
     momentum,
     richardson,
 )
+from ppd_icl.evaluation import metrics
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ppd_icl import Binned, Mixture, Normal, bins, metrics
+from ppd_icl import Binned, Mixture, Normal, bins
+from ppd_icl.evaluation import metrics
 
 pytestmark = pytest.mark.usefixtures("x64")
 

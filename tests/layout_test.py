@@ -7,21 +7,24 @@ import pytest
 from support import ROOT
 
 import ppd_icl
+from ppd_icl import constructions, kernels
+from ppd_icl.gp import priors
+from ppd_icl.models import families
 
 # A part imports from itself and from earlier lines only.
 LEVELS = [
     "errors distributions",
-    "naming files sharding bins tasks bounds",
-    "kernels metrics",
-    "gp transformer",
-    "constructions",
+    "naming files sharding bins bounds limits likelihoods",
+    "kernels",
+    "tasks units",
+    "gp transformer tables",
+    "constructions datasets plots",
     "models",
     "training evaluation",
-    "regression probes plots",
-    "tables",
-    "datasets reports",
-    "demo",
-    "experiments benchmark",
+    "options",
+    "solvers",
+    "regression",
+    "experiments",
 ]
 LEVEL = {name: i for i, line in enumerate(LEVELS) for name in line.split()}
 PACKAGE = ROOT / "ppd_icl"
@@ -44,6 +47,21 @@ def test_imports_flow_one_way():
             if part != own and LEVEL[part] >= LEVEL[own]
         }
         assert not late, f"{path} imports {late}"
+
+
+def test_no_code_compares_the_name_of_a_construction_family_prior_or_kernel():
+    tables = (
+        constructions.CONSTRUCTIONS,
+        families.FAMILIES,
+        priors.PRIORS,
+        kernels.KERNELS,
+    )
+    names = set().union(*tables)
+    for path in [*PACKAGE.rglob("*.py"), *ROOT.glob("launch/*.py")]:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Compare | ast.MatchValue):
+                words = {n.value for n in ast.walk(node) if isinstance(n, ast.Constant)}
+                assert not words & names, f"{path}:{node.lineno}"
 
 
 @pytest.mark.parametrize("file", ["shared", "literal", "attention", "dense"])

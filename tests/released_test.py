@@ -32,7 +32,7 @@ def find(name):
 
 
 def signature(thing):
-    """[name, kind, default] for each parameter; the default is None if there is none."""
+    """[name, kind, default] for each parameter; None stands for no default."""
 
     def default(parameter):
         value = parameter.default

@@ -1,29 +1,22 @@
 """Constructions: pure functions `(gp, depth) -> Transformer` that see no data."""
 
-from collections.abc import Callable
-
 from ppd_icl import naming
 from ppd_icl.constructions.conjugate_gradient import conjugate_gradient
 from ppd_icl.constructions.jacobi import jacobi
+from ppd_icl.constructions.mixture import mixture_head
 from ppd_icl.constructions.momentum import momentum
+from ppd_icl.constructions.record import Build, Construction
 from ppd_icl.constructions.richardson import richardson
-from ppd_icl.transformer.weights import Transformer
 
-__all__ = ["conjugate_gradient", "jacobi", "momentum", "richardson"]
-
-Construction = Callable[..., Transformer]
-
-CONSTRUCTIONS: dict[str, Construction] = {
+CONSTRUCTIONS: dict[str, Build] = {
     "richardson": richardson,
     "momentum": momentum,
     "jacobi": jacobi,
     "conjugate_gradient": conjugate_gradient,
+    "mixture": mixture_head,
 }
 
 
-# Those whose channel `r` is known to be the true residual, which certifies them.
-CALIBRATED = ("momentum", "jacobi", "conjugate_gradient")
-
-
-def get(construction: str | Construction) -> Construction:
-    return naming.resolve(construction, CONSTRUCTIONS, "construction")
+def get(construction: str | Build) -> Construction:
+    """The record of a name, of `module:function`, or of a function."""
+    return Construction.of(naming.resolve(construction, CONSTRUCTIONS, "construction"))

@@ -16,7 +16,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from ppd_icl.constructions import readout
-from ppd_icl.constructions.conjugate_gradient import conjugate_gradient, step_layers
+from ppd_icl.constructions.conjugate_gradient import step_layers
 from ppd_icl.kernels import GP
 from ppd_icl.tasks import Context
 from ppd_icl.transformer import shared
@@ -33,12 +33,12 @@ class Target(NamedTuple):
 
     Attributes:
       tolerance: on |μ_L − μ|/sd and on (τ_L − τ)/sd².
-      offset: sd² = τ − offset. It is σ² where the function without noise is wanted.
+      added: sd² is this plus the variance of f. It is σ² for a label, and 0 for f.
     """
 
     noise: Any
     tolerance: Any
-    offset: Any = 0.0
+    added: Any
 
 
 def _relative_error(
@@ -47,20 +47,20 @@ def _relative_error(
     b, g, noise = context.extra["b"][None], context.extra["g"][None], target.noise
     excess = inner(r, r, context) / noise**2
     shift = abs(inner(b, r, context)) + jnp.sqrt(excess * inner(g, g, context)) / noise
-    least = jnp.maximum(variance - excess, noise**2) - target.offset  # τ ≥ both.
+    least = jnp.maximum(variance - excess, 0) + target.added
     least = jnp.maximum(least, jnp.finfo(least.dtype).tiny)
     return jnp.maximum(shift / jnp.sqrt(least), excess / least)[:, 0]
 
 
-def certify(target: Target, state: State, context: Context) -> Array:
-    """A bound on both relative errors, from a calibrated transformer's last state."""
-    return _relative_error(target, state.query["variance"], state.context["r"], context)
+def certify(target: Target, variance: Array, state: State, context: Context) -> Array:
+    """A bound on both relative errors, from f's variance and the last state."""
+    return _relative_error(target, variance[:, None], state.context["r"], context)
 
 
 def _is_accurate(target: Target, state: State, context: Context) -> Array:
     z = state.context
     reduction = inner(z["a"], z["kernel"] + z["r"], context)
-    variance = state.query["kernel"] + target.noise**2 - reduction
+    variance = state.query["kernel"] - reduction
     error = _relative_error(target, variance, z["r"], context)
     return ~(error > MARGIN * target.tolerance)  # A NaN stops the query too.
 
@@ -70,12 +70,11 @@ def _is_solved(threshold: Array, state: State, context: Context) -> Array:
     return ~(inner(r, r, context)[:, 0] > threshold**2)
 
 
-def self_stopping(gp: GP, max_depth: int, target: Target) -> Transformer:
-    """Conjugate gradients in which each query stops once it is within tolerance.
+def self_stopping(weights: Transformer, max_depth: int, target: Target) -> Transformer:
+    """Weights that `can_stop`, made to stop each query once it is within tolerance.
 
     The context must come from `with_dual`.
     """
-    weights = conjugate_gradient(gp, 3)
     first, solver, last = weights.blocks
     solver = dataclasses.replace(
         solver,
@@ -100,17 +99,10 @@ def with_dual(
         steps=max_steps,
         until=Partial(_is_solved, 0.1 * jnp.sqrt(tolerance) * gp.noise),
     )
-    weights = Transformer(
-        blocks=(
-            repeat([Layer(residual={"r": {"label": 1}})]),
-            solver,
-            repeat([readout.residual_layer(gp, "label")]),
-        ),
-        readout={},
-        scales=gp.scales,
-        kernel=gp.kernel,
-        channels=("one", "label", "a", "r", "p", "q"),
-    )
+    start = repeat([Layer(residual={"r": {"label": 1}})])
+    blocks = start, solver, repeat([readout.residual_layer(gp, "label")])
+    channels = "one", "label", "a", "r", "p", "q"
+    weights = Transformer(blocks, {}, gp.scales, gp.kernel, channels)
     _, state, steps = shared.forward(weights, context, context.x[:1], pattern)
     dual = {"b": state.context["a"][0], "g": state.context["r"][0]}
     return dataclasses.replace(context, extra=dual), steps[0]

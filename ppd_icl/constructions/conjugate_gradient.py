@@ -10,6 +10,7 @@ The ratios are linear attention, whose denominator reads the state.
 """
 
 from ppd_icl.constructions import readout
+from ppd_icl.constructions.record import declare
 from ppd_icl.kernels import GP
 from ppd_icl.transformer.weights import Head, Layer, Transformer, repeat
 
@@ -34,6 +35,7 @@ def step_layers(gp: GP, source: str = "kernel", suffix: str = "") -> list[Layer]
     ]
 
 
+@declare(calibrated=True, can_stop=True, trainable=False)
 def conjugate_gradient(gp: GP, depth: int) -> Transformer:
     """Weights for `depth` − 2 steps, which is 3 · `depth` − 3 layers in all."""
     solver = repeat(step_layers(gp), readout.solver_steps(depth))

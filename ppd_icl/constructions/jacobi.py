@@ -13,7 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ppd_icl.constructions import readout
 from ppd_icl.constructions.momentum import momentum
+from ppd_icl.constructions.record import declare
 from ppd_icl.errors import require
 from ppd_icl.gp import exact
 from ppd_icl.kernels import GP, matmul
@@ -25,6 +27,7 @@ from ppd_icl.transformer.weights import Output, Transformer
 _MAX_STEPS = 2**34
 
 
+@declare(calibrated=True, folds=True)
 def jacobi(gp: GP, depth: int) -> Transformer:
     """Weights for `depth` − 2 steps."""
     return momentum(gp, depth, step=1.0, beta=0.0)
@@ -77,7 +80,7 @@ def forward_folded(
     pattern: tuple[Array, ...] | None = None,
 ) -> Output:
     """`forward` for `jacobi`, with one product by `fold`'s result for all its steps."""
-    weights = jacobi(gp, 3)
+    weights = readout.without_noise(gp, jacobi(gp, 3))
     first, _, last = weights.blocks
     a = matmul(gp.covariance(queries, context.x), folded)
     return shared.forward(

@@ -19,6 +19,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,10 +27,12 @@ from jax import Array
 
 from ppd_icl.constructions import readout
 from ppd_icl.constructions.conjugate_gradient import step_layers
-from ppd_icl.distributions import Mixture, Normal, mix
+from ppd_icl.constructions.record import Build, declare
+from ppd_icl.distributions import Mixture, mix
 from ppd_icl.kernels import GP
 from ppd_icl.tasks import Context
 from ppd_icl.transformer import shared
+from ppd_icl.transformer.head import moments
 from ppd_icl.transformer.weights import Head, Layer, Output, Transformer, repeat
 
 SPACING = 1.5
@@ -72,6 +75,7 @@ def _quadrature_layers(shift: Any) -> list[Layer]:
     ]
 
 
+@declare(mixes=True, trainable=False, float32_depth=0)
 def mixture_head(gp: GP, depth: int, shift: Any) -> Transformer:
     """The weights for one setting and one shift; the context brings a `probe`.
 
@@ -81,27 +85,19 @@ def mixture_head(gp: GP, depth: int, shift: Any) -> Transformer:
     *beside, last = _quadrature_layers(shift)
     solvers = [("kernel", ""), ("label", "_y"), ("probe", "_z")]
     step = map(_together, beside, *(step_layers(gp, *solver) for solver in solvers))
-    weights = readout.calibrated(
-        gp,
-        repeat([*step, last], readout.solver_steps(depth)),
-        ("p", "q", "probe", *_SOLVERS, *_SCALARS),
-        start=("r",),
-    )
+    solver = repeat([*step, last], readout.solver_steps(depth))
+    channels = "p", "q", "probe", *_SOLVERS, *_SCALARS
+    weights = readout.calibrated(gp, solver, channels, start=("r",))
     begin = {"r_y": "label", "r_z": "probe", "v": "one", "zeta2": "one"}
     totals = (
         Head({"fit": {"label": 1}}, score="a_y"),
         Head({"norm": {"probe": 1}}, score="probe"),
     )
     log_det = {"norm": SPACING * shift / (1 + shift), "sum": -SPACING * shift}
-    return dataclasses.replace(
-        weights,
-        blocks=(
-            repeat([Layer(residual={to: {z: 1} for to, z in begin.items()})]),
-            *weights.blocks,
-            repeat([Layer(totals)]),
-        ),
-        readout=weights.readout | {"fit": {"fit": 1.0}, "log_det": log_det},
-    )
+    first = repeat([Layer(residual={to: {z: 1} for to, z in begin.items()})])
+    blocks = first, *weights.blocks, repeat([Layer(totals)])
+    rows = weights.readout | {"fit": {"fit": 1.0}, "log_det": log_det}
+    return dataclasses.replace(weights, blocks=blocks, readout=rows)
 
 
 def rademacher(n: int, count: int) -> Array:
@@ -116,27 +112,32 @@ def heads(
     context: Context,
     queries: Array,
     probes: Array | None = None,
-    forward: Callable[[Transformer, Context, Array], Output] = shared.forward,
-) -> tuple[Array, Normal]:
+    build: Build = mixture_head,
+    read: Callable[[GP, Output, Context], Any] = lambda gp, out, context: moments(out),
+) -> tuple[Array, Any]:
     """Each setting's log marginal likelihood [H], up to a constant, and PPD [H, q].
 
     Args:
       settings: GPs stacked on a leading axis.
       probes: [count, n] vectors with E zzᵀ = I. They are the same for every
         setting, so most of their noise cancels in the weights.
-      forward: the evaluator.
+      build: makes one lane's weights.
+      read: what to return of a setting's forward pass, in place of its PPD.
     """
+    chex.assert_rank(settings.noise, 1)
     probes = rademacher(len(context.y), PROBES) if probes is None else probes
 
-    def head(gp: GP) -> tuple[Array, Normal]:
-        def lane(probe: Array, shift: Array) -> dict[str, Array]:
-            probed = dataclasses.replace(context, extra={"probe": probe})
-            return forward(mixture_head(gp, depth, shift), probed, queries).readout
+    def head(gp: GP) -> tuple[Array, Any]:
+        def lane(probe: Array, shift: Array) -> Output:
+            probed = dataclasses.replace(
+                context, extra=context.extra | {"probe": probe}
+            )
+            return shared.forward(build(gp, depth, shift), probed, queries)
 
         out = jax.vmap(jax.vmap(lane, (None, 0)), (0, None))(probes, jnp.array(SHIFTS))
-        log_det = out.pop("log_det")[..., 0].sum(1).mean()
-        out = {name: row[0, 0] for name, row in out.items()}
-        return -(out["fit"][0] + log_det) / 2, Normal(out["mean"], out["variance"])
+        log_det = out.readout["log_det"][..., 0].sum(1).mean()
+        out = jax.tree.map(lambda lanes: lanes[0, 0], out)
+        return -(out.readout["fit"][0] + log_det) / 2, read(gp, out, context)
 
     return jax.lax.map(head, settings)
 

@@ -8,13 +8,35 @@ so the coefficients need no training and no knowledge of n.
 
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
+
 from ppd_icl import kernels
 from ppd_icl.constructions import readout, schedules
+from ppd_icl.constructions.record import declare
 from ppd_icl.constructions.richardson import attention_kernel
 from ppd_icl.kernels import GP
 from ppd_icl.transformer.weights import Head, Layer, Transformer, repeat
 
 
+def _start(gp: GP, depth: int, per_layer: bool) -> dict[str, Any]:
+    """The ν schedule, except where falling scales did better on validation."""
+    beta, step = schedules.nu_method(depth - 2)
+    ones = scales = np.ones(depth - 2)
+    if per_layer and gp.kernel is not kernels.linear:
+        beta, step, scales = 0.3 * ones, ones, np.linspace(1, 2, depth - 2)[::-1]
+    start = {"step": step, "beta": beta, "feature_scales": 1 / gp.lengthscale}
+    return start | ({"layer_scales": scales} if per_layer else {})
+
+
+def _tuned(
+    gp: GP, depth: int, feature_scales: Any, layer_scales: Any = None, **rest: Any
+) -> Transformer:
+    scales = None if layer_scales is None else jnp.outer(layer_scales, feature_scales)
+    return momentum(gp, depth, scales=scales, **rest)
+
+
+@declare(calibrated=True, start=_start, tuned=_tuned)
 def momentum(
     gp: GP,
     depth: int,

@@ -7,9 +7,12 @@ For any a that does not depend on y, with r = k − Aa,
 So intervals have their nominal coverage over the prior, whatever found a.
 """
 
+import dataclasses
 from typing import Any
 
-from ppd_icl.errors import require
+import chex
+
+from ppd_icl.errors import InputError, require
 from ppd_icl.kernels import GP
 from ppd_icl.transformer.weights import Block, Head, Layer, Transformer, repeat
 
@@ -31,6 +34,15 @@ def solver_steps(depth: int) -> int:
     return depth - 2
 
 
+def _last_block(gp: GP, added: Any) -> Block:
+    moments = Head(
+        {"mean": {"label": 1}, "variance": {"kernel": -1, "r": -1}},
+        skip={"variance": {"kernel": 1, "one": added}},
+        score="a",
+    )
+    return repeat([residual_layer(gp), Layer((moments,))], frozen=True)
+
+
 def calibrated(
     gp: GP, solver: Block, channels: tuple[str, ...] = (), start: tuple[str, ...] = ()
 ) -> Transformer:
@@ -40,20 +52,36 @@ def calibrated(
       channels: those that the solver uses besides `kernel`, `a` and `r`.
       start: those that begin as a copy of k.
     """
-    moments = Head(
-        {"mean": {"label": 1}, "variance": {"kernel": -1, "r": -1}},
-        skip={"variance": {"kernel": 1, "one": gp.noise**2}},
-        score="a",
-    )
     first = first_layer(gp.amplitude**2, ("kernel", *start))
     return Transformer(
-        blocks=(
-            repeat([first], frozen=True),
-            solver,
-            repeat([residual_layer(gp), Layer((moments,))], frozen=True),
-        ),
+        blocks=(repeat([first], frozen=True), solver, _last_block(gp, gp.noise**2)),
         readout={"mean": {"mean": 1.0}, "variance": {"variance": 1.0}},
         scales=gp.scales,
         kernel=gp.kernel,
         channels=("one", "label", "kernel", "a", "r", *channels, "mean", "variance"),
+    )
+
+
+def require_calibrated(gp: GP, weights: Transformer) -> None:
+    """Checks the declaration, since the certificate rests on it."""
+    try:
+        first, solver, _ = weights.blocks
+        assert not solver.written & {"one", "label", "kernel", "mean", "variance"}
+        expected = calibrated(gp, solver, start=tuple(first.written - {"kernel"}))
+        chex.assert_trees_all_close(
+            weights, dataclasses.replace(expected, channels=weights.channels)
+        )
+    except (AssertionError, ValueError):
+        raise InputError(
+            "the construction is declared calibrated, and is not; return "
+            "`calibrated(gp, solver)` for the given gp, with a solver that writes "
+            "only `a`, `r` and channels of its own"
+        ) from None
+
+
+def without_noise(gp: GP, weights: Transformer) -> Transformer:
+    """Calibrated weights that read out the variance of f. To add σ² and then take it
+    off would lose the digits of a small one."""
+    return dataclasses.replace(
+        weights, blocks=(*weights.blocks[:-1], _last_block(gp, 0))
     )

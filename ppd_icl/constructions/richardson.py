@@ -12,9 +12,11 @@ import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from ppd_icl import kernels
 from ppd_icl.constructions import readout, schedules
+from ppd_icl.constructions.record import declare
 from ppd_icl.errors import require
 from ppd_icl.kernels import GP
 from ppd_icl.transformer.weights import Head, Layer, Transformer, repeat
@@ -33,6 +35,32 @@ def attention_kernel(gp: GP, softmax: bool, scales: Any) -> tuple[kernels.Kernel
     return kernels.exponential, gp.amplitude**2 * jnp.exp(-jnp.mean(scales**2, -1))
 
 
+def _start(gp: GP, depth: int, per_layer: bool) -> dict[str, Any]:
+    """The ν schedule, except where rising scales did better on validation."""
+    step, scales = schedules.nu_steps(depth - 1), np.ones(depth - 1)
+    is_shallow = depth <= (8 if len(gp.lengthscale) <= 4 else 4)
+    if per_layer and is_shallow and gp.kernel is not kernels.linear:
+        step, scales = np.ones(depth - 1), np.linspace(1, 2, depth - 1)
+    start = {"step": step, "skip_step": step, "noise": gp.noise}
+    start["feature_scales"] = 1 / gp.lengthscale
+    return start | ({"layer_scales": scales} if per_layer else {})
+
+
+def _tuned(
+    gp: GP,
+    depth: int,
+    feature_scales: Any,
+    noise: Any,
+    layer_scales: Any = None,
+    **rest: Any,
+) -> Transformer:
+    scales = None if layer_scales is None else jnp.outer(layer_scales, feature_scales)
+    gp = dataclasses.replace(gp, lengthscale=1 / feature_scales, noise=noise)
+    return richardson(gp, depth, scales=scales, **rest)
+
+
+# The ν schedule's large steps cost it its digits in deep float32 runs.
+@declare(start=_start, tuned=_tuned, stable_step=2, float32_depth=128)
 def richardson(
     gp: GP,
     depth: int,

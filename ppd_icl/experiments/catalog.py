@@ -4,21 +4,11 @@ import dataclasses
 import itertools
 from typing import Any
 
-from ppd_icl.constructions import CONSTRUCTIONS
 from ppd_icl.experiments.jobs import Sweep
 from ppd_icl.training.config import Config, configure
 
 NORMALISED = "learnable normalised"
 REFERENCES = ("momentum", "conjugate_gradient")
-
-# Figure: (d, the law of the evaluation inputs).
-GRID_FIGURES = {
-    **dict.fromkeys((5, 10), (16, "normal")),
-    **dict.fromkeys((6, 7), (4, "normal")),
-    **dict.fromkeys((8, 9), (8, "normal")),
-    **dict.fromkeys((11, 12), (4, "uniform")),
-    **dict.fromkeys((13, 14), (8, "uniform")),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +21,6 @@ class Preset:
       stride: every so many of the paper's values of n are measured.
     """
 
-    name: str
     training: str = "fast"
     effort: float = 1.0
     depths: tuple[int, ...] = (2, 4, 8, 16, 32)
@@ -39,6 +28,10 @@ class Preset:
     contexts: int = 64
     queries: int = 64
     stride: int = 1
+
+    @property
+    def is_quick(self) -> bool:
+        return self.effort < 1
 
     def config(self, **settings: Any) -> Config:
         config = configure(self.training, **settings)
@@ -52,9 +45,9 @@ class Preset:
 
 
 PRESETS = {
-    "quick": Preset("quick", "fast", 0.1, (4, 8), (128,), 8, 32, 7),
-    "standard": Preset("standard"),
-    "paper": Preset("paper", "paper", 1.0, contexts=4096, queries=1),
+    "quick": Preset("fast", 0.1, (4, 8), (128,), 8, 32, 7),
+    "standard": Preset(),
+    "paper": Preset("paper", 1.0, contexts=4096, queries=1),
 }
 
 BINS = (16, 32, 64, 128, 256)
@@ -111,6 +104,12 @@ def _grid_model(preset: Preset, d: int, depth: int, n_max: int, **more: Any) -> 
     return _main_model(preset, d, depth, n_max, WIDE_N, head, **more)
 
 
+def _fixed(name: str, d: int, depth: int, **more: Any) -> Config:
+    return configure(
+        d=d, depth=depth, construction=name, parameterization="fixed", **more
+    )
+
+
 def references(
     preset: Preset,
     d: int,
@@ -120,13 +119,7 @@ def references(
     **more: Any,
 ) -> list[Sweep]:
     return [
-        preset.sweep(
-            f"{name}-d{d}-L{depth}",
-            name,
-            configure(d=d, depth=depth, construction=name, parameterization="fixed"),
-            n,
-            **more,
-        )
+        preset.sweep(f"{name}-d{d}-L{depth}", name, _fixed(name, d, depth), n, **more)
         for name in names
     ]
 
@@ -194,6 +187,7 @@ def tables(preset: Preset) -> list[Sweep]:
 
 # The context size at which error is plotted against cost.
 COST_N = 512
+_RIVALS = ("richardson", "momentum", "jacobi", "conjugate_gradient")
 
 
 def shallow(preset: Preset) -> list[Sweep]:
@@ -218,22 +212,16 @@ def shallow(preset: Preset) -> list[Sweep]:
                 preset.sweep(name, "theory normalised", tied, [COST_N]),
                 preset.sweep(f"calibrated-d{d}-L{depth}", "calibrated", config, n),
                 dataclasses.replace(_grid_model(preset, d, depth, n_max), n=(COST_N,)),
-                *references(preset, d, depth, [COST_N], tuple(CONSTRUCTIONS)),
+                *references(preset, d, depth, [COST_N], _RIVALS),
             ]
     return sweeps
 
 
 def mixture(preset: Preset) -> list[Sweep]:
     sweeps = []
-    for depth in (10, 18) if preset.name == "quick" else (18, 34, 66):
-        config = configure(
-            prior="mixture",
-            d=16,
-            construction="mixture",
-            depth=depth,
-            parameterization="fixed",
-        )
-        contexts = 8 if preset.name == "quick" else 128
+    for depth in (10, 18) if preset.is_quick else (18, 34, 66):
+        config = _fixed("mixture", 16, depth, prior="mixture")
+        contexts = 8 if preset.is_quick else 128
         sweeps.append(
             Sweep(
                 f"mixture-heads-L{depth}", "mixture", config, (128, 512), contexts, 16

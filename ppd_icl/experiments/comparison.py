@@ -56,9 +56,6 @@ def scoreboard(table: pd.DataFrame) -> pd.DataFrame:
 def best_published() -> pd.DataFrame:
     """For each d, depth and n, the lowest log TV among the paper's three models."""
     theirs = datasets.published().query("figure in ('7', '9', '10')")
-    return (
-        theirs.groupby(["d", "depth", "n"])
-        .value.min()
-        .rename("published")
-        .reset_index()
+    return theirs.groupby(["d", "depth", "n"], as_index=False).agg(
+        published=("value", "min")
     )

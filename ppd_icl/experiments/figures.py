@@ -35,14 +35,8 @@ def curve(ax: Any, rows: pd.DataFrame, color: str, label: str, x: str = "n") -> 
     ax.plot(
         at, rows.value, color=color, label=label, marker="." if len(rows) < 6 else None
     )
-    ax.fill_between(
-        at,
-        rows.value - 2 * rows.stderr,
-        rows.value + 2 * rows.stderr,
-        color=color,
-        alpha=0.15,
-        linewidth=0,
-    )
+    band = rows.value - 2 * rows.stderr, rows.value + 2 * rows.stderr
+    ax.fill_between(at, *band, color=color, alpha=0.15, linewidth=0)
     if "published" in rows and rows.published.notna().any():
         ax.plot(at, rows.published, ":x", color=color, markersize=4, linewidth=1)
 
@@ -52,12 +46,7 @@ def _references(ax: Any, rows: pd.DataFrame) -> None:
         if len(own := rows[rows.model == name]):
             label = f"{name}, untrained, L = {own.depth.iloc[0]}"
             ax.plot(
-                own.n.astype(float),
-                own.value,
-                color="0.4",
-                linestyle=style,
-                linewidth=1,
-                label=label,
+                own.n.astype(float), own.value, c="0.4", ls=style, lw=1, label=label
             )
 
 
@@ -71,13 +60,8 @@ def legend(figure: Figure, published: bool = True, columns: int = 4) -> None:
         entries["published"] = Line2D(
             [], [], color="k", linestyle=":", marker="x", markersize=4
         )
-    figure.legend(
-        entries.values(),
-        entries.keys(),
-        loc="outside lower center",
-        ncols=columns,
-        fontsize=9,
-    )
+    place: Any = "outside lower center"
+    figure.legend(entries.values(), entries, loc=place, ncols=columns, fontsize=9)
 
 
 def depth_and_bins(table: pd.DataFrame) -> Figure:
@@ -91,23 +75,11 @@ def depth_and_bins(table: pd.DataFrame) -> Figure:
                 for v in ("value", "published")
             )
             ax = row[index]
-            ax.imshow(
-                ours,
-                origin="lower",
-                cmap="Blues_r",
-                vmin=1.6 * rows.value.min(),
-                vmax=0,
-                aspect="auto",
-            )
+            low = 1.6 * rows.value.min()
+            ax.imshow(ours, "Blues_r", vmin=low, vmax=0, origin="lower", aspect="auto")
             for (i, j), value in np.ndenumerate(ours):
-                ax.text(
-                    j,
-                    i,
-                    f"{value:.2f}\n({theirs.iloc[i, j]:.2f})",
-                    ha="center",
-                    va="center",
-                    fontsize=8,
-                )
+                text = f"{value:.2f}\n({theirs.iloc[i, j]:.2f})"
+                ax.text(j, i, text, ha="center", va="center", fontsize=8)
             ax.set_xticks(range(ours.shape[1]), ours.columns)
             ax.set_yticks(range(len(ours)), ours.index)
             ax.set(
@@ -137,12 +109,8 @@ def by_model(table: pd.DataFrame) -> Figure:
         trained.n_min.min(), trained.n_max.max(), color="0.93", label="training range"
     )
     for index, (name, rows) in enumerate(trained.groupby("model", sort=False)):
-        curve(
-            ax,
-            rows,
-            f"C{index}",
-            "learnable, unnormalised" if name == "learnable" else str(name),
-        )
+        label = "learnable, unnormalised" if name == "learnable" else str(name)
+        curve(ax, rows, f"C{index}", label)
     _references(ax, table)
     ax.set(
         xlabel="n at evaluation",
@@ -157,13 +125,15 @@ def by_depth_and_range(table: pd.DataFrame, metrics: tuple[str, ...]) -> Figure:
     """Figures 5 to 14: a row for each metric, and a column for each training range."""
     trained = table[table.model == NORMALISED]
     ranges = sorted(trained.n_max.unique())
+    size = max(3.7, 10 / len(ranges)), 3.2
+    heights = [3 if metric.endswith("_tv") else 1 for metric in metrics]
     figure, axes = panels(
         len(metrics),
         len(ranges),
-        (max(3.7, 10 / len(ranges)), 3.2),
+        size,
         sharex=True,
         sharey="row",
-        height_ratios=[3 if metric.endswith("_tv") else 1 for metric in metrics],
+        height_ratios=heights,
     )
     for (i, j), ax in np.ndenumerate(axes):
         metric, own = metrics[i], trained[trained.n_max == ranges[j]]

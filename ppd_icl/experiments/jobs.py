@@ -1,13 +1,14 @@
 """Trains and evaluates many models: in parallel, once each, and resumably.
 
-Results are cached under a hash of all that decides them. So figures share their
-models, a second run goes on where the first stopped, and a changed setting is
-never answered from the cache.
+Results are cached under a hash of all that decides them, the code included. So
+figures share their models, a second run goes on where the first stopped, and a
+changed setting or program is never answered from the cache.
 """
 
 import dataclasses
 import functools
 import hashlib
+import importlib.metadata
 import itertools
 import multiprocessing
 import os
@@ -20,12 +21,15 @@ import pandas as pd
 import threadpoolctl
 import tqdm
 
-from ppd_icl import bins, evaluation, files
+from ppd_icl import bins, files
+from ppd_icl.evaluation import scores
+from ppd_icl.gp import priors
 from ppd_icl.models import model as models
 from ppd_icl.training import config as configs
-from ppd_icl.training import loop, step, storage
+from ppd_icl.training import loop, model_file, step
 
 MAX_WORKERS = 8
+PACKAGE = Path(__file__).parents[1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +53,18 @@ class Sweep:
     bins: tuple[int, ...] = (256,)
 
 
+@functools.cache
+def _code(package: Path) -> tuple[bytes, list[str]]:
+    """A digest of the package's source, and the versions of what it computes with."""
+    source = b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))
+    libraries = "jax", "jaxlib", "flax", "optax", "numpy", "scipy", "scikit-learn"
+    return hashlib.sha256(source).digest(), [
+        *map(importlib.metadata.version, libraries)
+    ]
+
+
 def cache_path(output: Path, name: str, content: object) -> Path:
-    digest = hashlib.sha256(repr(content).encode()).hexdigest()[:10]
+    digest = hashlib.sha256(repr((content, _code(PACKAGE))).encode()).hexdigest()[:10]
     (output / "cache").mkdir(parents=True, exist_ok=True)
     return output / "cache" / f"{name}-{digest}"
 
@@ -62,8 +76,8 @@ def trained(name: str, config: configs.Config, output: Path) -> models.Model:
     workdir = cache_path(output, name, configs.flatten(config))
     if not (workdir / "model.json").exists():
         run = loop.train(config, workdir, checkpoint_every=500)
-        storage.save_model(run.model, workdir / "model.json")
-    return storage.load_model(workdir / "model.json")
+        model_file.save_model(run.model, workdir / "model.json")
+    return model_file.load_model(workdir / "model.json")
 
 
 def cached(path: Path, compute: Callable[[], pd.DataFrame]) -> pd.DataFrame:
@@ -74,7 +88,7 @@ def cached(path: Path, compute: Callable[[], pd.DataFrame]) -> pd.DataFrame:
     return pd.read_csv(path)
 
 
-_draw = functools.lru_cache(maxsize=128)(evaluation.draw)
+_draw = functools.lru_cache(maxsize=128)(scores.draw)
 
 
 def _scores_path(sweep: Sweep, output: Path) -> Path:
@@ -88,10 +102,10 @@ def _measure(sweep: Sweep, output: Path) -> None:
     tables = [pd.DataFrame(columns=["metric", "value", "stderr", "bins", "n"])]
     for n in sweep.n:
         batch = _draw(tasks, n, sweep.contexts, sweep.queries)
-        answers = evaluation.predict_batch(model, batch)
+        answers = scores.predict_batch(model, batch)
         for count in sweep.bins:
             edges = bins.equal_edges(model.edges[0], model.edges[-1], count)
-            table = evaluation.summarize(answers, edges, batch)
+            table = scores.summarize(answers, edges, batch)
             tables.append(table.assign(bins=count, n=n if isinstance(n, int) else None))
     table = pd.concat(tables[1:] or tables)
     files.write_text(_scores_path(sweep, output), table.to_csv(index=False))
@@ -101,7 +115,7 @@ def _measure_group(sweeps: list[Sweep], output: Path) -> int:
     for sweep in sweeps:
         _measure(sweep, output)
     # Thousands of live executables would exhaust the process's memory maps.
-    for compiled in (step.loss_and_gradient, evaluation.predict_batch, models.predict):
+    for compiled in (step.loss_and_gradient, scores.predict_batch, models.predict):
         compiled.clear_cache()  # type: ignore[attr-defined]
     return len(sweeps)
 
@@ -116,11 +130,8 @@ def _in_parallel(groups: list[list[Sweep]], output: Path) -> Iterator[int]:
     """One process to a core: compiling, and small matrices, use threads poorly."""
     work = functools.partial(_measure_group, output=output)
     can_pin = hasattr(os, "sched_getaffinity") and jax.default_backend() == "cpu"
-    cores = (
-        sorted(os.sched_getaffinity(0))[: min(len(groups), MAX_WORKERS)]
-        if can_pin
-        else []
-    )
+    cores = sorted(os.sched_getaffinity(0)) if can_pin else []
+    cores = cores[: min(len(groups), MAX_WORKERS)]
     if len(cores) < 2:
         yield from map(work, groups)
         return
@@ -159,13 +170,13 @@ def results(sweeps: Sequence[Sweep], output: Path) -> pd.DataFrame:
     def table(sweep: Sweep) -> pd.DataFrame:
         architecture = sweep.config.architecture
         tasks, gp = architecture.tasks, architecture.tasks.typical_gp()
-        is_mixture, fixed = tasks.prior == "mixture", architecture.is_fixed
+        is_mixture, fixed = tasks.prior_function in priors.GRIDS, architecture.is_fixed
         return pd.read_csv(_scores_path(sweep, output)).assign(
             prior="rbf mixture" if is_mixture else tasks.prior,
             d=tasks.d,
             eval_inputs=sweep.inputs,
             lengthscale=round(float(gp.lengthscale[0]), 6)
-            if tasks.prior == "rbf"
+            if tasks.prior_function is priors.rbf
             else None,
             noise_sd=None if is_mixture else round(float(gp.noise), 6),
             model=sweep.label,

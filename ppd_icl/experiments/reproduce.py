@@ -2,9 +2,9 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -23,103 +23,121 @@ from ppd_icl.experiments import (
 from ppd_icl.experiments.catalog import Preset
 from ppd_icl.plots import canvas
 from ppd_icl.training import config as configs
-from ppd_icl.training import storage
-
-PAPER = (*map(str, range(1, 16)), "tables", "ablation")
-STUDIES = ("mixture", "shallow", "discovery")
+from ppd_icl.training import model_file
 
 _INTERVALS = ("log_prediction_mse", "coverage_90", "width_90")
 _MOMENTS = ("log_binned_tv", "log_first_moment_mse", "log_second_moment_mse")
+_TV, _COVERAGE = "log_binned_tv", ("coverage_50", "coverage_90")
 
 logger = logging.getLogger("ppd_icl")
 
-# A file's stem, its numbers and its picture.
-Artefact = tuple[str, pd.DataFrame, Figure]
+
+class Work(NamedTuple):
+    """One figure's share of a run."""
+
+    name: str
+    preset: Preset
+    output: Path
+    walker_dir: Any
+    sweeps: Sequence[jobs.Sweep] = ()
+
+    def table(self, compute: Callable[..., pd.DataFrame], *inputs: Any) -> pd.DataFrame:
+        path = jobs.cache_path(self.output, compute.__name__, inputs)
+        return jobs.cached(path, lambda: compute(*inputs))
 
 
-def _single(name: str, table: pd.DataFrame, figure: Figure) -> Artefact:
+class Recipe(NamedTuple):
+    """The models that a figure needs; then each file's stem, numbers and picture."""
+
+    sweeps: Callable[[Work], list[jobs.Sweep]]
+    make: Callable[[Work], Iterable[tuple[str, pd.DataFrame, Figure]]]
+
+
+def _single(name: str, table: pd.DataFrame, figure: Figure) -> Any:
     return name, comparison.beside_published(table.assign(figure=name)), figure
 
 
-def _curve_spec(
-    name: str, preset: Preset
-) -> tuple[list[jobs.Sweep], Sequence[str], Callable]:
-    if name.isdecimal() and int(name) in catalog.GRID_FIGURES:
-        shown = _INTERVALS if int(name) in (5, 6, 8, 11, 13) else _MOMENTS
-        draw = functools.partial(figures.by_depth_and_range, metrics=shown)
-        kept = (*shown, "true_width_90") if shown is _INTERVALS else shown
-        return catalog.grid(preset, *catalog.GRID_FIGURES[int(name)]), kept, draw
-    coverage = ["coverage_50", "coverage_90"]
-    sweeps, metrics, drawing = {
-        "2": (catalog.figure_2, ["log_continuous_tv"], figures.depth_and_bins),
-        "4": (catalog.figure_4, ["log_binned_tv"], figures.by_model),
-        "ablation": (catalog.ablation, ["log_binned_tv"], figures.by_model),
-        "tables": (catalog.tables, ["crps", *coverage, "coverage_95"], figures.tables),
-        "mixture": (catalog.mixture, ["binned_tv", *coverage], studies.mixture),
-        "shallow": (catalog.shallow, ["log_binned_tv", "coverage_90"], studies.shallow),
-        "discovery": (
-            catalog.discovery,
-            ["log_binned_tv", "coverage_90"],
-            studies.discovery,
-        ),
-    }[name]
-    return sweeps(preset), metrics, drawing
-
-
-def _cached(
-    output: Path, stem: str, key: object, compute: Callable, *arguments: object
-) -> pd.DataFrame:
-    return jobs.cached(jobs.cache_path(output, stem, key), lambda: compute(*arguments))
-
-
-def _companion(
-    name: str, sweeps: list[jobs.Sweep], preset: Preset, output: Path
-) -> Iterator[Artefact]:
-    """The second picture of those figures that have one."""
-    if name == "2":
-        contexts = 2 if preset.name == "quick" else 8
-        table = _cached(
-            output, "bound", preset, theory.bound_against_measurement, contexts
+def _curves(
+    sweeps: Callable, metrics: Sequence[str], draw: Callable, *more: Callable
+) -> Recipe:
+    def make(work: Work) -> list:
+        table = jobs.results(work.sweeps, work.output)
+        # The published values call the tables "table".
+        table = table[table.metric.isin(metrics)].assign(
+            figure=work.name.removesuffix("s")
         )
-        yield _single("2_bound", table, theory.draw_bound(table))
-    if name == "discovery":
-        table = _cached(output, "probes", sweeps, studies.probe_table, sweeps, output)
-        yield "discovery_probes", table, studies.probe_maps(table)
+        table = comparison.beside_published(studies.over_seeds(table))
+        return [(work.name, table, draw(table)), *(other(work) for other in more)]
+
+    return Recipe(lambda work: sweeps(work.preset), make)
 
 
-def _sweeps(name: str, preset: Preset, walker_dir: Any) -> list[jobs.Sweep]:
-    """The models that a figure needs."""
-    if name == "1":
-        return [spatial.sweep("sacramento", datasets.sacramento(), preset)]
-    if name == "15":
-        return [spatial.sweep("walker", spatial.walker_context(walker_dir), preset)]
-    return [] if name == "3" else _curve_spec(name, preset)[0]
+def _grid(d: int, inputs: str, shown: tuple[str, ...]) -> Recipe:
+    kept = (*shown, "true_width_90") if shown is _INTERVALS else shown
+    draw = functools.partial(figures.by_depth_and_range, metrics=shown)
+    return _curves(lambda preset: catalog.grid(preset, d, inputs), kept, draw)
 
 
-def _make(
-    name: str, sweeps: list[jobs.Sweep], preset: Preset, output: Path, walker_dir: Any
-) -> Iterator[Artefact]:
-    """The figure, once its models are trained and measured."""
-    if name == "1":
-        folds = 2 if preset.name == "quick" else 5
-        yield _single(name, *spatial.sacramento(sweeps[0], output, folds))
-    elif name == "15":
-        yield _single(
-            name, *spatial.walker(sweeps[0], output, walker_dir, preset.stride)
-        )
-    elif name == "3":
-        trials = 10 if preset.name == "quick" else 100
-        table = _cached(output, "steps", preset, theory.admissible_steps, trials)
-        yield _single(name, table, theory.draw_admissible_steps(table))
-    else:
-        _, metrics, draw = _curve_spec(name, preset)
-        table = jobs.results(sweeps, output)
-        table = table.assign(figure="table" if name == "tables" else name)
-        table = comparison.beside_published(
-            studies.over_seeds(table[table.metric.isin(metrics)])
-        )
-        yield name, table, draw(table)
-        yield from _companion(name, sweeps, preset, output)
+def _bound(work: Work) -> Any:
+    table = work.table(
+        theory.bound_against_measurement, 2 if work.preset.is_quick else 8
+    )
+    return _single("2_bound", table, theory.draw_bound(table))
+
+
+def _steps(work: Work) -> list:
+    table = work.table(theory.admissible_steps, 10 if work.preset.is_quick else 100)
+    return [_single(work.name, table, theory.draw_admissible_steps(table))]
+
+
+def _probes(work: Work) -> Any:
+    table = work.table(studies.probe_table, work.sweeps, work.output)
+    return "discovery_probes", table, studies.probe_maps(table)
+
+
+def _sacramento(work: Work) -> list:
+    folds = 2 if work.preset.is_quick else 5
+    return [_single(work.name, *spatial.sacramento(work.sweeps[0], work.output, folds))]
+
+
+def _walker(work: Work) -> list:
+    inputs = work.sweeps[0], work.output, work.walker_dir, work.preset.stride
+    return [_single(work.name, *spatial.walker(*inputs))]
+
+
+PAPER = {
+    "1": Recipe(
+        lambda w: [spatial.sweep("sacramento", datasets.sacramento(), w.preset)],
+        _sacramento,
+    ),
+    "2": _curves(
+        catalog.figure_2, ["log_continuous_tv"], figures.depth_and_bins, _bound
+    ),
+    "3": Recipe(lambda work: [], _steps),
+    "4": _curves(catalog.figure_4, [_TV], figures.by_model),
+    "5": _grid(16, "normal", _INTERVALS),
+    "6": _grid(4, "normal", _INTERVALS),
+    "7": _grid(4, "normal", _MOMENTS),
+    "8": _grid(8, "normal", _INTERVALS),
+    "9": _grid(8, "normal", _MOMENTS),
+    "10": _grid(16, "normal", _MOMENTS),
+    "11": _grid(4, "uniform", _INTERVALS),
+    "12": _grid(4, "uniform", _MOMENTS),
+    "13": _grid(8, "uniform", _INTERVALS),
+    "14": _grid(8, "uniform", _MOMENTS),
+    "15": Recipe(lambda w: [spatial.walker_sweep(w.walker_dir, w.preset)], _walker),
+    "tables": _curves(
+        catalog.tables, ["crps", *_COVERAGE, "coverage_95"], figures.tables
+    ),
+    "ablation": _curves(catalog.ablation, [_TV], figures.by_model),
+}
+STUDIES = {
+    "mixture": _curves(catalog.mixture, ["binned_tv", *_COVERAGE], studies.mixture),
+    "shallow": _curves(catalog.shallow, [_TV, "coverage_90"], studies.shallow),
+    "discovery": _curves(
+        catalog.discovery, [_TV, "coverage_90"], studies.discovery, _probes
+    ),
+}
 
 
 def _write(table: pd.DataFrame, path: Path) -> None:
@@ -131,7 +149,7 @@ def _export_models(sweeps: list[jobs.Sweep], output: Path) -> None:
     trained = {s.name: s.config for s in sweeps if not s.config.architecture.is_fixed}
     (output / "weights").mkdir(exist_ok=True)
     for name, config in trained.items():
-        storage.save_model(
+        model_file.save_model(
             jobs.trained(name, config, output), output / "weights" / f"{name}.json"
         )
     path = output / "runs.csv"
@@ -179,15 +197,15 @@ def reproduce(
     if "15" in names and walker_dir is None:
         logger.info(f"Figure 15 is skipped: {datasets.WALKER_HELP}")
         names = [name for name in names if name != "15"]
-    chosen = catalog.PRESETS[preset]
-    needs = {name: _sweeps(name, chosen, walker_dir) for name in names}
-    sweeps = [sweep for own in needs.values() for sweep in own]
+    output, recipes = Path(output).resolve(), PAPER | STUDIES
+    works = [Work(name, catalog.PRESETS[preset], output, walker_dir) for name in names]
+    works = [work._replace(sweeps=recipes[work.name].sweeps(work)) for work in works]
+    sweeps = [sweep for work in works for sweep in work.sweeps]
 
-    output = Path(output).resolve()
     output.mkdir(parents=True, exist_ok=True)
     jobs.run(sweeps, output, progress)
-    for name, own in needs.items():
-        for made, table, figure in _make(name, own, chosen, output, walker_dir):
+    for work in works:
+        for made, table, figure in recipes[work.name].make(work):
             _write(table, output / f"{_stem(made)}.csv")
             canvas.save(figure, output / f"{_stem(made)}.png", dpi=72)
             logger.info(f"wrote {output / _stem(made)}.png and .csv")

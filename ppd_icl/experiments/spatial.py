@@ -8,9 +8,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from sklearn.base import clone
 
-from ppd_icl import datasets, demo
+from ppd_icl import datasets
 from ppd_icl.errors import PPDWarning
-from ppd_icl.experiments import jobs
+from ppd_icl.experiments import demo, jobs
 from ppd_icl.experiments.catalog import Preset
 from ppd_icl.files import PathLike
 from ppd_icl.plots import predictions
@@ -44,6 +44,10 @@ def sweep(name: str, data: Table, preset: Preset) -> jobs.Sweep:
         noise=round(fitted.noise_ / float(y.std()), 3),
     )
     return jobs.Sweep(f"{name}-L{depth}", "trained", config)
+
+
+def walker_sweep(folder: PathLike, preset: Preset) -> jobs.Sweep:
+    return sweep("walker", walker_context(folder), preset)
 
 
 def _estimators(own: jobs.Sweep, data: Table, output: Path) -> dict[str, PPDRegressor]:
@@ -115,12 +119,8 @@ def walker(
     def score(estimator: PPDRegressor) -> pd.Series:
         cells = np.arange(0, len(y), stride)
         parts = np.array_split(cells, -(-len(cells) // 13_000))  # Each has 256 bins.
-        rows = [
-            validation.pointwise(
-                estimator.predict_distribution(X.iloc[i]), y.to_numpy()[i]
-            )
-            for i in parts
-        ]
+        found = (estimator.predict_distribution(X.iloc[i]) for i in parts)
+        rows = map(validation.pointwise, found, (y.to_numpy()[i] for i in parts))
         return validation.summarize(pd.concat(rows, ignore_index=True))
 
     with warnings.catch_warnings(action="ignore", category=PPDWarning):

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ppd_icl import datasets, probes
+from ppd_icl import datasets
+from ppd_icl.evaluation import probes
 from ppd_icl.experiments import catalog, comparison, jobs
 from ppd_icl.experiments.figures import LABELS, colour, curve, legend
 from ppd_icl.plots.canvas import panels
@@ -103,7 +104,7 @@ def over_seeds(table: pd.DataFrame) -> pd.DataFrame:
     return merged.assign(stderr=merged.between.fillna(merged.stderr)).reset_index()
 
 
-def probe_table(sweeps: list[jobs.Sweep], output: Path) -> pd.DataFrame:
+def probe_table(sweeps: Sequence[jobs.Sweep], output: Path) -> pd.DataFrame:
     """Probes of each trained model, and of the same model before training."""
     tables = []
     for sweep in sweeps:

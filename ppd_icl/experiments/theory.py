@@ -8,8 +8,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy.sparse.linalg import eigsh
 
-from ppd_icl import bins, bounds, constructions, evaluation, kernels, metrics
+from ppd_icl import bins, bounds, constructions, kernels
 from ppd_icl.distributions import Normal
+from ppd_icl.evaluation import metrics, scores
 from ppd_icl.gp import exact, priors
 from ppd_icl.plots.canvas import panels
 from ppd_icl.tasks import Task
@@ -22,6 +23,10 @@ DEPTHS = {
     "rbf": (2000, 3000, 4000, 5000, 6000, 16000),
 }
 BINS = (16, 32, 64, 128, 256, 1024, 16384)
+
+
+def _slope(x: pd.Series, y: pd.Series) -> float:
+    return np.polyfit(x, y, 1)[0]
 
 
 def admissible_steps(trials: int) -> pd.DataFrame:
@@ -41,15 +46,11 @@ def admissible_steps(trials: int) -> pd.DataFrame:
         pd.DataFrame(rows, columns=["prior", "n", "step"]).groupby(["prior", "n"]).step
     )
     table = steps.agg(value="mean", stderr="sem").reset_index()
-    slopes = [
-        {
-            "prior": name,
-            "metric": "slope_in_log_n",
-            "value": np.polyfit(np.log(rows.n), np.log(rows.value), 1)[0],
-        }
-        for name, rows in table.groupby("prior")
-    ]
-    table = pd.concat([table.assign(metric="admissible_step"), pd.DataFrame(slopes)])
+    slopes = table.groupby("prior").apply(
+        lambda t: _slope(np.log(t.n), np.log(t.value))
+    )
+    slopes = slopes.reset_index(name="value").assign(metric="slope_in_log_n")
+    table = pd.concat([table.assign(metric="admissible_step"), slopes])
     return table.assign(d=16, model="theory", eval_inputs="normal")
 
 
@@ -62,12 +63,8 @@ def draw_admissible_steps(table: pd.DataFrame) -> Figure:
         ax.plot(rows.n, rows.value, ".-", label="2/(λ₁ + σ²), the bound")
         ax.plot(rows.n, rows.value / 2, ".--", label="half of it, as the paper plots")
         ax.plot((100, 1000), published[str(name)], "kx", label="published")
-        ax.set(
-            title=f"{name}: slope {slope:.2f} in log n",
-            xlabel="n",
-            ylabel="largest admissible step",
-            ylim=0,
-        )
+        ax.set(xlabel="n", ylabel="largest admissible step", ylim=0)
+        ax.set_title(f"{name}: slope {slope:.2f} in log n")
     axes[0].legend()
     return figure
 
@@ -86,15 +83,13 @@ def _tv(normal: Normal, truth: Normal, limit: float, count: int) -> jax.Array:
     return jax.numpy.where(normal.variance > 0, tv, 1).mean()
 
 
-def _one_context(tasks: priors.TaskDistribution, task: Task) -> list[dict]:
+def _one_context(tasks: priors.TaskDistribution, task: Task) -> pd.DataFrame:
     gp, limit, x = tasks.typical_gp(), tasks.label_limit(), task.context.x
     spectrum = bounds.spectrum(
-        gp.covariance(x, x), gp.noise, tasks.d if tasks.prior == "blr" else None
+        gp.covariance(x, x), gp.noise, tasks.d if gp.kernel is kernels.linear else None
     )
-    step, k = (
-        bounds.optimal_step(spectrum),
-        np.asarray(gp.variance(task.queries)) - gp.noise**2,
-    )
+    step = bounds.optimal_step(spectrum)
+    k = np.asarray(gp.variance(task.queries)) - gp.noise**2
     fit = float(np.linalg.norm(exact.factorize(gp, task.context)[1]))
     outside = np.asarray(
         bins.mass_outside(task.truth, bins.equal_edges(-limit, limit, 1))
@@ -109,16 +104,10 @@ def _one_context(tasks: priors.TaskDistribution, task: Task) -> list[dict]:
             ).mean()
             rate = np.log(bounds.contraction_rate(spectrum, step))
             tv = float(_tv(normal, task.truth, limit, count))
-            rows.append(
-                {
-                    "depth": depth,
-                    "bins": count,
-                    "measured": tv,
-                    "bound": bound,
-                    "log_rate": rate,
-                }
-            )
-    return rows
+            rows.append((depth, count, tv, bound, rate))
+    return pd.DataFrame(
+        rows, columns=["depth", "bins", "measured", "bound", "log_rate"]
+    )
 
 
 def bound_against_measurement(contexts: int = 8) -> pd.DataFrame:
@@ -127,37 +116,23 @@ def bound_against_measurement(contexts: int = 8) -> pd.DataFrame:
     for prior, d in (("blr", 5), ("rbf", 2)):
         with jax.enable_x64(True):
             tasks = priors.TaskDistribution(prior, d)
-            batch = jax.device_get(evaluation.draw(tasks, 128, contexts, 8))
+            batch = jax.device_get(scores.draw(tasks, 128, contexts, 8))
             each = (jax.tree.map(lambda a, i=i: a[i], batch) for i in range(contexts))
-            rows = pd.DataFrame(
-                [row for task in each for row in _one_context(tasks, task)]
-            )
+            rows = pd.concat(_one_context(tasks, task) for task in each)
         means = rows.groupby(["depth", "bins"])[["measured", "bound"]].mean()
         means = means.apply(np.log).reset_index()
         deepest = means.depth == means.depth.max()
         in_depth, in_bins = means[~deepest], means[deepest & (means.bins <= 1024)]
+        log_bins = np.log(in_bins.bins)
         slopes = [
-            (
-                "measured",
-                "slope_in_depth",
-                np.polyfit(in_depth.depth, in_depth.measured, 1)[0],
-            ),
+            ("measured", "slope_in_depth", _slope(in_depth.depth, in_depth.measured)),
             ("bound", "slope_in_depth", rows.log_rate.max()),  # The slowest context.
-            (
-                "measured",
-                "slope_in_log_bins",
-                np.polyfit(np.log(in_bins.bins), in_bins.measured, 1)[0],
-            ),
+            ("measured", "slope_in_log_bins", _slope(log_bins, in_bins.measured)),
             ("bound", "slope_in_log_bins", -1.0),
         ]
-        table = pd.concat(
-            [
-                means.melt(["depth", "bins"], var_name="model").assign(
-                    metric="log_continuous_tv"
-                ),
-                pd.DataFrame(slopes, columns=["model", "metric", "value"]),
-            ]
-        )
+        points = means.melt(["depth", "bins"], var_name="model")
+        lines = pd.DataFrame(slopes, columns=["model", "metric", "value"])
+        table = pd.concat([points.assign(metric="log_continuous_tv"), lines])
         tables.append(
             table.assign(prior=prior, d=d, n=128, noise_sd=0.2, eval_inputs="normal")
         )
@@ -168,26 +143,14 @@ def draw_bound(table: pd.DataFrame) -> Figure:
     figure, axes = panels(2, 2)
     for (left, right), (prior, rows) in zip(axes, table.groupby("prior"), strict=True):
         for model, own in rows.groupby("model"):
-            tv, slope = (
-                own[own.metric == "log_continuous_tv"],
-                own.set_index("metric").value,
-            )
-            deepest, style = (
-                tv.depth == tv.depth.max(),
-                ".--" if model == "bound" else ".-",
-            )
-            left.plot(
-                tv[~deepest].depth,
-                tv[~deepest].value,
-                style,
-                label=f"{model}, slope {slope['slope_in_depth']:.2g}",
-            )
-            right.semilogx(
-                tv[deepest].bins,
-                tv[deepest].value,
-                style,
-                label=f"{model}, slope {slope['slope_in_log_bins']:.2f}",
-            )
+            tv = own[own.metric == "log_continuous_tv"]
+            slope = own.set_index("metric").value
+            deepest = tv.depth == tv.depth.max()
+            style = ".--" if model == "bound" else ".-"
+            label = f"{model}, slope {slope['slope_in_depth']:.2g}"
+            left.plot(tv[~deepest].depth, tv[~deepest].value, style, label=label)
+            label = f"{model}, slope {slope['slope_in_log_bins']:.2f}"
+            right.semilogx(tv[deepest].bins, tv[deepest].value, style, label=label)
         left.set(
             title=f"{prior}, C = {BINS[-1]}",
             xlabel="depth L",

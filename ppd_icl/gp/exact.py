@@ -37,7 +37,7 @@ def condition(
     gp: GP, context: Context, factor: Array, whitened: Array, queries: Array
 ) -> Normal:
     """The PPD at each query, from the results of `factorize`."""
-    k = context.masked(gp.covariance(queries, context.cleaned().x))
+    k = context.masked(gp.covariance(queries, context.cleaned(queries).x))
     v = solve_triangular(factor, k.T, lower=True)
     return Normal(matmul(whitened, v), gp.variance(queries) - jnp.sum(v**2, 0))
 

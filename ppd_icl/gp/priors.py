@@ -71,6 +71,8 @@ def mixture(key: Array, d: int) -> GP:
     return jax.tree.map(lambda leaf: leaf[index], settings)
 
 
+# The priors that draw from a finite grid, for which the true PPD is a mixture.
+GRIDS: dict[Prior, Callable[[int], GP]] = {mixture: mixture_settings}
 PRIORS = {f.__name__: f for f in (blr, rbf, matern32, matern52, mixture)}
 INPUTS = ("normal", "uniform", "unit_norm")
 
@@ -88,7 +90,7 @@ class TaskDistribution:
     noise: float | None = None
 
     def __post_init__(self) -> None:
-        naming.resolve(self.prior, PRIORS, "prior")
+        has_grid = self.prior_function in GRIDS
         kernels.get(self.kernel or "rbf")
         require(self.d >= 1, f"d is {self.d}; use at least 1 feature")
         require_choice("inputs", self.inputs, INPUTS)
@@ -102,9 +104,18 @@ class TaskDistribution:
                 f"{name} is {value}; use a positive number",
             )
         require(
-            self.prior != "mixture" or not (self._replaced or self.kernel),
+            not has_grid or not (self._replaced or self.kernel),
             "the mixture prior draws its own hyperparameters; leave them out",
         )
+
+    @property
+    def prior_function(self) -> Prior:
+        return naming.resolve(self.prior, PRIORS, "prior")
+
+    def settings(self) -> GP | None:
+        """The prior's grid of GPs, stacked on a leading axis, if it has one."""
+        grid = GRIDS.get(self.prior_function)
+        return grid(self.d) if grid else None
 
     @property
     def _replaced(self) -> dict[str, Any]:
@@ -112,7 +123,7 @@ class TaskDistribution:
         return {name: value for name, value in given.items() if value is not None}
 
     def draw_gp(self, key: Array) -> GP:
-        gp = naming.resolve(self.prior, PRIORS, "prior")(key, self.d)
+        gp = self.prior_function(key, self.d)
         gp = dataclasses.replace(gp, **self._replaced)
         return GP(
             jnp.broadcast_to(jnp.asarray(gp.lengthscale, float), (self.d,)),

@@ -2,9 +2,12 @@
 
 import dataclasses
 
-from ppd_icl import constructions, kernels
+from ppd_icl import kernels
+from ppd_icl.constructions.record import Build
 from ppd_icl.errors import require, require_choice
 from ppd_icl.gp.priors import TaskDistribution
+from ppd_icl.models import families
+from ppd_icl.models.family import Family
 
 PARAMETERIZATIONS = ("fixed", "theory", "learnable", "dense")
 HEADS = ("formula", "bounded", "mlp")
@@ -17,7 +20,7 @@ class Architecture:
 
     Attributes:
       tasks: the distribution that the model is built and trained for.
-      construction: a construction, `mixture`, or `pfn` for a standard network.
+      construction: a construction, or the name of another family, such as `pfn`.
       parameterization: `fixed` trains nothing. `theory` trains the construction's
         arguments, `learnable` each weight that it returns and feature scales for
         each layer, and `dense` every channel-to-channel weight.
@@ -30,7 +33,7 @@ class Architecture:
     """
 
     tasks: TaskDistribution = TaskDistribution()
-    construction: str | constructions.Construction = "richardson"
+    construction: str | Build = "richardson"
     depth: int = 32
     bins: int = 256
     parameterization: str = "learnable"
@@ -44,14 +47,12 @@ class Architecture:
     width: int = 64
 
     def __post_init__(self) -> None:
-        name = self.construction
-        if name not in ("mixture", "pfn"):
-            constructions.get(name)
+        construction = self.family.construction
         require_choice("parameterization", self.parameterization, PARAMETERIZATIONS)
         require_choice("head", self.head, HEADS)
         require_choice("start", self.start, STARTS)
-        least = 3 if name in (*constructions.CALIBRATED, "mixture") else 2
-        require(self.depth >= least, f"depth is {self.depth}; use at least {least}")
+        self.family.check(self)
+        require(self.depth >= 2, f"depth is {self.depth}; use at least 2")
         require(self.bins >= 2, f"bins is {self.bins}; use at least 2")
         require(self.step is None or self.step > 0, "the step must be positive")
         require(
@@ -59,24 +60,24 @@ class Architecture:
             f"width is {self.width}; use a multiple of 4, the number of heads",
         )
         require(
-            self.is_fixed or name not in ("conjugate_gradient", "mixture"),
-            f"{name} has no reliable gradients; use parameterization=fixed, "
-            "or train momentum",
+            not (self.is_fixed and self.head == "mlp"),
+            "an MLP head must be trained; use parameterization=learnable",
         )
         require(
-            not (self.is_fixed and (self.head == "mlp" or name == "pfn")),
-            "an MLP head or a pfn must be trained; use parameterization=learnable",
+            self.parameterization != "theory" or (construction and construction.start),
+            "theory trains a construction's arguments, and this one declares none; "
+            "use parameterization=learnable",
         )
-        require(
-            name != "mixture" or self.tasks.prior == "mixture",
-            "the mixture construction needs settings to mix; use prior=mixture",
-        )
-        if not self.has_steps:
+        changed = {
+            "normalize": not self.normalize,
+            "softmax": self.softmax,
+            "step": self.step,
+        }
+        for name in (name for name, value in changed.items() if value):
             require(
-                self.parameterization != "theory"
-                and (self.normalize, self.softmax, self.step) == (True, False, None),
-                "theory, step, softmax and normalize apply to richardson and "
-                "momentum only; leave them out",
+                construction and construction.takes(name),
+                f"this construction takes no {name}; leave it out, or use richardson "
+                "or momentum",
             )
         if self.softmax:
             gp = self.tasks.typical_gp()
@@ -93,6 +94,5 @@ class Architecture:
         return self.parameterization == "fixed"
 
     @property
-    def has_steps(self) -> bool:
-        """Whether the construction takes step sizes and feature scales."""
-        return self.construction in ("richardson", "momentum")
+    def family(self) -> Family:
+        return families.get(self.construction)

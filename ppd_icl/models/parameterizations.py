@@ -7,16 +7,17 @@ of 0.01 and of 100 alike.
 """
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ppd_icl import constructions
-from ppd_icl.kernels import GP
-from ppd_icl.models.architecture import Architecture
+from ppd_icl.constructions.record import Construction
 from ppd_icl.transformer.weights import Block, Head, Layer, Transformer
+
+if TYPE_CHECKING:
+    from ppd_icl.models.model import Model
 
 Arrays = dict[str, Any]
 
@@ -27,36 +28,26 @@ _FIXED_PARTS = {"mass", "sink", "gate"}
 LEAF_RATE = 0.1
 
 
-def _construct(architecture: Architecture, gp: GP, values: Arrays) -> Transformer:
-    build = constructions.get(architecture.construction)
-    if not architecture.has_steps:
-        return build(gp, architecture.depth)
-    options: Arrays = {
-        "normalize": architecture.normalize,
-        "softmax": architecture.softmax,
+def _construct(
+    construction: Construction, model: "Model", values: Arrays
+) -> Transformer:
+    # Only a changed setting is passed, so a function keeps its own defaults.
+    settings, defaults = vars(model.architecture), type(model.architecture)
+    options = {
+        name: settings[name]
+        for name in ("step", "normalize", "softmax", "sink", "normalize_first")
+        if construction.takes(name) and settings[name] != getattr(defaults, name)
     }
-    scales = values["feature_scales"]
-    if "layer_scales" in values:
-        options["scales"] = jnp.outer(values["layer_scales"], scales)
-    if architecture.construction == "momentum":
-        options["beta"] = values["beta"]
-    else:
-        gp = dataclasses.replace(gp, lengthscale=1 / scales, noise=values["noise"])
-        options |= {
-            "skip_step": values["skip_step"],
-            "sink": architecture.sink,
-            "normalize_first": architecture.normalize_first,
-        }
-    return build(gp, architecture.depth, values["step"], **options)
+    build = construction.tuned if values and construction.tuned else construction.build
+    return build(model.gp, model.architecture.depth, **options | values)
 
 
-def _trained_arguments(architecture: Architecture, start: Arrays) -> list[str]:
-    kind = architecture.parameterization
-    if kind == "theory":
-        # Momentum's tied scales are the readout's too, and must stay the GP's.
-        frozen = {"feature_scales"} if architecture.construction == "momentum" else ()
-        return [name for name in start if name not in frozen]
-    if kind == "learnable" and architecture.start == "fast":
+def _trained_arguments(construction: Construction, model: "Model") -> list[str]:
+    kind, start = model.architecture.parameterization, model.constants["start"]
+    if kind == "theory" and not construction.calibrated:
+        return list(start)
+    # Tied scales are a calibrated readout's too; `learnable` moves each layer's own.
+    if kind == "theory" or (kind == "learnable" and model.architecture.start == "fast"):
         return [name for name in start if name != "feature_scales"]
     return []
 
@@ -65,16 +56,12 @@ def _name(path: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=":")
 
 
-def is_calibrated(weights: Transformer) -> bool:
-    return weights.blocks[-1].frozen
-
-
 def _free_weights(weights: Transformer) -> Arrays:
     """The weights that training may move, by path. Denominators and gates stay."""
 
     def is_free(path: tuple[Any, ...]) -> bool:
         if path[0].name != "blocks":
-            return not is_calibrated(weights)
+            return not weights.is_readout_frozen
         kinds = {getattr(key, "name", None) for key in path}
         return not (weights.blocks[path[1].idx].frozen or kinds & _FIXED_PARTS)
 
@@ -85,7 +72,7 @@ def _free_weights(weights: Transformer) -> Arrays:
 def _filled(weights: Transformer) -> Transformer:
     """The same layers, with every entry of V, S and the readout present, at 0."""
     unread, unwritten = set(), {"one", "is_query"}
-    if is_calibrated(weights):
+    if weights.is_readout_frozen:
         # The solver must never read y, and the readout takes k and y on trust.
         unread = {"label"}
         unwritten |= {"kernel", "label", "mean", "variance"}
@@ -105,17 +92,20 @@ def _filled(weights: Transformer) -> Transformer:
         layers = (Layer(tuple(map(head, x.heads)), x.residual) for x in block.layers)
         return dataclasses.replace(block, layers=tuple(layers))
 
-    readout = weights.readout if is_calibrated(weights) else full(weights.readout, ())
+    readout = (
+        weights.readout if weights.is_readout_frozen else full(weights.readout, ())
+    )
     return dataclasses.replace(
         weights, blocks=tuple(map(fill, weights.blocks)), readout=readout
     )
 
 
-def init(architecture: Architecture, gp: GP, start: Arrays, key: Array) -> Arrays:
+def init(construction: Construction, model: "Model", key: Array) -> Arrays:
     """Zero offsets; for `dense`, small random ones from zero weights."""
-    names = _trained_arguments(architecture, start)
+    architecture, start = model.architecture, model.constants["start"]
+    names = _trained_arguments(construction, model)
     params: Arrays = {"arguments": {k: jnp.zeros_like(start[k]) for k in names}}
-    weights = _construct(architecture, gp, start)
+    weights = _construct(construction, model, start)
     if architecture.parameterization == "learnable":
         params["weights"] = jax.tree.map(jnp.zeros_like, _free_weights(weights))
     elif architecture.parameterization == "dense":
@@ -128,10 +118,10 @@ def init(architecture: Architecture, gp: GP, start: Arrays, key: Array) -> Array
     return params
 
 
-def build(
-    architecture: Architecture, gp: GP, start: Arrays, params: Arrays
-) -> Transformer:
-    """The weights that these parameters stand for."""
+def build(construction: Construction, model: "Model") -> Transformer:
+    """The weights that the model's parameters stand for."""
+    architecture, params = model.architecture, model.params
+    start = model.constants.get("start", {})
     relative = architecture.start == "fast"
     offsets = dict(params.get("arguments", {}))
     if relative and "skip_step" in offsets:  # V and S move together by default.
@@ -140,7 +130,7 @@ def build(
         name: start[name] * jnp.exp(offset) if relative else start[name] + offset
         for name, offset in offsets.items()
     }
-    weights = _construct(architecture, gp, values)
+    weights = _construct(construction, model, values)
     if architecture.parameterization == "dense":
         weights, relative = _filled(weights), False
 

@@ -1,13 +1,20 @@
 """A standard prior-fitted network: nothing in it knows about Gaussian processes."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import einops
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
+from ppd_icl.bins import Binned
+from ppd_icl.errors import require
+from ppd_icl.models.family import Family, HeadOutput
 from ppd_icl.tasks import Context
+
+if TYPE_CHECKING:
+    from ppd_icl.models.architecture import Architecture
+    from ppd_icl.models.model import Model
 
 HEADS = 4
 
@@ -25,7 +32,7 @@ class PFN(nn.Module):
     @nn.compact
     def __call__(self, context: Context, queries: Array) -> tuple[Array, Array]:
         """The logits [q, C], and the query tokens [depth + 1, q, width] by layer."""
-        context, n = context.cleaned(), len(context.y)
+        context, n = context.cleaned(queries), len(context.y)
         dtype: dict[str, Any] = {"param_dtype": queries.dtype}
 
         def dense(width: int, z: Array) -> Array:
@@ -51,3 +58,36 @@ class PFN(nn.Module):
             tokens.append(z[n:])
         h = nn.gelu(dense(2 * self.width, nn.LayerNorm(**dtype)(z[n:])))
         return dense(self.bins, h), jnp.stack(tokens)
+
+
+def _network(model: "Model") -> PFN:
+    architecture = model.architecture
+    return PFN(architecture.depth, architecture.width, architecture.bins)
+
+
+class Standard(Family):
+    """The family of `PFN`s."""
+
+    schedule: tuple[int, float] | None = 20_000, 1e-3
+
+    def check(self, architecture: "Architecture") -> None:
+        require(
+            not architecture.is_fixed,
+            "a pfn must be trained; use parameterization=learnable",
+        )
+
+    def init(self, model: "Model", key: Array) -> dict[str, Any]:
+        x = jnp.zeros((1, model.architecture.tasks.d))
+        return dict(_network(model).init(key, Context(x, x[:, 0]), x)["params"])
+
+    def _run(self, model: "Model", context: Context, queries: Array) -> Any:
+        return _network(model).apply({"params": model.params}, context, queries)
+
+    def apply(
+        self, model: "Model", context: Context, queries: Array, remat: bool
+    ) -> HeadOutput:
+        log_p = nn.log_softmax(self._run(model, context, queries)[0])
+        return HeadOutput(Binned(model.edges, log_p, jnp.zeros(len(queries))), None)
+
+    def activations(self, model: "Model", context: Context, queries: Array) -> Array:
+        return self._run(model, context, queries)[1]

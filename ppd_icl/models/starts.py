@@ -1,4 +1,4 @@
-"""The arguments that `richardson` and `momentum` start training from.
+"""The arguments that a construction starts training from.
 
 The start matters more than the number of training steps.
 """
@@ -7,10 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
-from ppd_icl import kernels
-from ppd_icl.constructions import schedules
 from ppd_icl.gp import priors
 from ppd_icl.kernels import GP
 from ppd_icl.models.architecture import Architecture
@@ -27,41 +24,21 @@ def _largest_eigenvalue(tasks: priors.TaskDistribution, gp: GP, n: int) -> float
     return float(largest.mean() + 4 * largest.std() + gp.noise**2)
 
 
-def _fast(architecture: Architecture, gp: GP, steps: int) -> dict[str, NDArray]:
-    """The ν schedule, except where a range of scales did better on validation."""
-    ones, rising = np.ones(steps), np.linspace(1, 2, steps)
-    per_layer = architecture.parameterization == "learnable"
-    multiscale = per_layer and gp.kernel is not kernels.linear
-    if architecture.construction == "momentum":
-        if multiscale:
-            return {"step": ones, "beta": 0.3 * ones, "layer_scales": rising[::-1]}
-        beta, omega = schedules.nu_method(steps)
-        return {"step": omega, "beta": beta, "layer_scales": ones}
-    if multiscale and architecture.depth <= (8 if architecture.tasks.d <= 4 else 4):
-        return {"step": ones, "layer_scales": rising}
-    return {"step": schedules.nu_steps(steps), "layer_scales": ones}
-
-
 def arguments(architecture: Architecture, gp: GP, n_max: int) -> dict[str, Any]:
-    """Arrays for the arguments, and for the GP's values that may be trained."""
-    if not architecture.has_steps:
+    """The construction's own start, as the preset and the settings change it."""
+    construction = architecture.family.construction
+    if not (construction and construction.start):
         return {}
-    is_momentum = architecture.construction == "momentum"
-    steps = architecture.depth - (2 if is_momentum else 1)
-    start = _fast(architecture, gp, steps) | {"feature_scales": 1 / gp.lengthscale}
+    per_layer = architecture.parameterization == "learnable"
+    start = construction.start(gp, architecture.depth, per_layer)
+    changes: dict[str, Any] = {}
     if architecture.start == "paper" and not architecture.is_fixed:
-        start["step"], start["layer_scales"] = np.full(steps, 0.01), np.ones(steps)
-        start["feature_scales"] = np.full(architecture.tasks.d, 0.83)
-    elif not architecture.normalize:
-        start["step"] = start["step"] / _largest_eigenvalue(
-            architecture.tasks, gp, n_max
-        )
+        changes = {"step": 0.01, "layer_scales": 1.0, "feature_scales": 0.83}
+    elif not architecture.normalize and "step" in start:
+        top = _largest_eigenvalue(architecture.tasks, gp, n_max)
+        changes = {"step": start["step"] / top}
     if architecture.step is not None:
-        start["step"] = np.full(steps, architecture.step)
-    if architecture.parameterization != "learnable":
-        del start["layer_scales"]
-    return (
-        start
-        if is_momentum
-        else start | {"skip_step": start["step"], "noise": gp.noise}
-    )
+        changes["step"] = architecture.step
+    if "step" in changes:
+        changes["skip_step"] = changes["step"]
+    return {k: np.full(np.shape(v), changes.get(k, v), float) for k, v in start.items()}

@@ -16,10 +16,8 @@ from ppd_icl.transformer.weights import Transformer
 
 def matrices(weights: Transformer, layer: int) -> Figure:
     """K, V, S and R of one layer, counted from 0: rows are written, columns read."""
-    names, chosen = (
-        dense.labels(weights, len(weights.scales)),
-        dense.export(weights)[layer],
-    )
+    names = dense.labels(weights, len(weights.scales))
+    chosen = dense.export(weights)[layer]
     figure, axes = panels(len(chosen.heads), 4, (3.6, 3.5))
     for row, one in zip(axes, chosen.heads, strict=True):
         shown = {"K": one.K, "V": one.V, "S": one.S, "R": chosen.R}
@@ -43,21 +41,14 @@ def channels(
     weights: Transformer, context: Context, query: np.ndarray, names: Sequence[str]
 ) -> Figure:
     """Channels over the context, in order of x[0], from light to dark by layer."""
-    history, order = (
-        shared.trace(weights, context, query[None]),
-        np.argsort(context.x[:, 0]),
-    )
+    history = shared.trace(weights, context, query[None])
+    order = np.argsort(context.x[:, 0])
     figure, [axes] = panels(1, len(names))
     for ax, name in zip(axes, names, strict=True):
         layers = np.asarray(history[name][:, 0, :-1])
         for depth, values in enumerate(layers):
-            ax.plot(
-                context.x[order, 0],
-                values[order],
-                color="C0",
-                alpha=0.1 + 0.5 * depth / len(layers),
-                linewidth=0.7,
-            )
+            alpha = 0.1 + 0.5 * depth / len(layers)
+            ax.plot(context.x[order, 0], values[order], "C0", alpha=alpha, lw=0.7)
         ax.plot(context.x[order, 0], layers[-1, order], "k.-", label="last layer")
         ax.axvline(query[0], color="C3", linestyle=":", label="query")
         ax.set(title=name, xlabel="x[0]")
@@ -79,13 +70,8 @@ def bins_forming(
         binned = head.bin_head(
             head.moments(shared.forward(weights, context, query[None])), edges
         )
-        ax.stairs(
-            binned.probabilities[0] / np.diff(edges),
-            edges,
-            fill=True,
-            alpha=0.6,
-            label="bins",
-        )
+        density = binned.probabilities[0] / np.diff(edges)
+        ax.stairs(density, edges, fill=True, alpha=0.6, label="bins")
         ax.plot(y, np.exp(truth.log_density(y)), "k", linewidth=1, label="true PPD")
         ax.set(title=f"L = {weights.depth}", xlabel="y")
     axes[0].legend()
@@ -96,11 +82,8 @@ def steps_and_scales(named: Mapping[str, Transformer]) -> Figure:
     """Layer by layer, each solver's largest entry of V, and its mean feature scale."""
     figure, [[left, right]] = panels(1, 2)
     for name, weights in named.items():
-        heads = [
-            layer.heads[0]
-            for layer in dense.export(weights)[1:]
-            if layer.heads[0].Q is not None
-        ]
+        heads = [layer.heads[0] for layer in dense.export(weights)[1:]]
+        heads = [one for one in heads if one.Q is not None]
         left.semilogy([np.abs(one.V).max() for one in heads], ".-", label=name)
         right.plot([np.diag(one.K).mean() for one in heads], ".-")
     left.set(xlabel="solver layer", ylabel="step η")
@@ -113,16 +96,10 @@ def loss_curve(history: pd.DataFrame) -> Figure:
     figure, [[ax]] = panels(size=(6, 3.8))
     ax.plot(history.loss, alpha=0.3, label="each step")
     window = max(len(history) // 25, 1)
-    ax.plot(
-        history.loss.rolling(window, min_periods=1).mean(),
-        "C0",
-        label=f"mean of {window}",
-    )
-    ax.set(
-        xlabel="step",
-        ylabel="loss",
-        yscale="log" if (history.loss > 0).all() else "linear",
-    )
+    smooth = history.loss.rolling(window, min_periods=1).mean()
+    ax.plot(smooth, "C0", label=f"mean of {window}")
+    scale = "log" if (history.loss > 0).all() else "linear"
+    ax.set(xlabel="step", ylabel="loss", yscale=scale)
     ax.legend()
     return figure
 

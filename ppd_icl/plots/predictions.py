@@ -46,11 +46,7 @@ def maps(
     figure, axes = panels(len(summaries), 3, (4.0, 3.5), sharex=True, sharey=True)
     for column, (key, title) in zip(axes.T, _TITLES.items(), strict=True):
         values = pd.concat(summary[key] for summary in summaries.values())
-        colours: dict[str, Any] = {
-            "vmin": values.min(),
-            "vmax": values.max(),
-            "rasterized": True,
-        }
+        colours = {"vmin": values.min(), "vmax": values.max(), "rasterized": True}
         for ax, (name, summary) in zip(column, summaries.items(), strict=True):
             if shape:
                 east, north, z = (
@@ -102,13 +98,8 @@ def calibration(held_out: pd.DataFrame, target: object) -> Figure:
         widths = 2 * (rows.pit.dropna() - 0.5).abs().to_numpy()
         left.plot(levels, (widths[:, None] <= levels).mean(0), style, label=name)
     chance = 2 * np.sqrt(levels * (1 - levels) / held_out.row.nunique())
-    left.fill_between(
-        levels,
-        levels - chance,
-        levels + chance,
-        color="0.85",
-        label="calibrated, ± 2 s.e.",
-    )
+    ends = levels - chance, levels + chance
+    left.fill_between(levels, *ends, color="0.85", label="calibrated, ± 2 s.e.")
     left.set(
         xlabel="level of the central interval", ylabel="share of held-out rows inside"
     )

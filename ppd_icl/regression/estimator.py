@@ -10,11 +10,12 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ppd_icl import files
 from ppd_icl.errors import require, warn
-from ppd_icl.regression import fitting, saving, settings
+from ppd_icl.options import Arguments
+from ppd_icl.regression import estimator_file, fitting
 from ppd_icl.regression.predictive import Predictive, describe_doubts
 
 
-class PPDRegressor(RegressorMixin, BaseEstimator):
+class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
     """A Gaussian process's predictive distribution, from a transformer's forward pass.
 
     Hyperparameters are in the data's own units. Those left as None are fitted by
@@ -53,72 +54,22 @@ class PPDRegressor(RegressorMixin, BaseEstimator):
       mixture_: for a mixture, a DataFrame of the settings and their weights.
     """
 
-    def __init__(
-        self,
-        *,
-        kernel: Any = "rbf",
-        lengthscale: ArrayLike | None = None,
-        amplitude: float | None = None,
-        noise: float | None = None,
-        prior_mean: float | None = None,
-        construction: Any = "conjugate_gradient",
-        depth: int | str = "auto",
-        tolerance: float = 0.01,
-        precision: str = "auto",
-        exact: bool = False,
-        bins: int | None = None,
-        bin_range: tuple[float, float] | None = None,
-        target_transform: str | None = None,
-        latent: bool = False,
-        lonlat: bool = False,
-        step: float | None = None,
-        normalize: bool = True,
-        checkpoint: Any = None,
-        mixture_lengthscales: ArrayLike | None = None,
-        mixture_noises: ArrayLike | None = None,
-        max_fit_rows: int = 1500,
-    ) -> None:
-        self.kernel = kernel
-        self.lengthscale = lengthscale
-        self.amplitude = amplitude
-        self.noise = noise
-        self.prior_mean = prior_mean
-        self.construction = construction
-        self.depth = depth
-        self.tolerance = tolerance
-        self.precision = precision
-        self.exact = exact
-        self.bins = bins
-        self.bin_range = bin_range
-        self.target_transform = target_transform
-        self.latent = latent
-        self.lonlat = lonlat
-        self.step = step
-        self.normalize = normalize
-        self.checkpoint = checkpoint
-        self.mixture_lengthscales = mixture_lengthscales
-        self.mixture_noises = mixture_noises
-        self.max_fit_rows = max_fit_rows
-
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Fits the hyperparameters that were not given, and keeps the rows."""
+        """Fits the hyperparameters that were not given, and reads the rows."""
         return self._fit(X, y, None)
 
     def _fit(self, X: Any, y: Any, known: dict[str, Any] | None) -> Self:
-        params = self.get_params(deep=False)
-        settings.check(params)
-        name = getattr(y, "name", None)
+        options, name = self._options(), getattr(y, "name", None)
         X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
+        X, y = np.array(X), np.array(y, np.float64)
+        fitted = fitting.fit(X, y, self._feature_names(), options, known)
+        self.mixture_ = fitted.mixture_table()  # This prepares the solver.
+        self.fitted_, self.X_train_, self.y_train_ = fitted, X, y
         self.target_name_ = name if isinstance(name, str) else "y"
-        self.X_train_, self.y_train_ = np.array(X), np.array(y, np.float64)
-        self.posterior_, self._fitted = fitting.fit(
-            self.X_train_, self.y_train_, self._feature_names(), params, known
-        )
-        self.lengthscale_ = self._fitted["lengthscale"]
-        self.amplitude_ = float(self._fitted["amplitude"])
-        self.noise_ = float(self._fitted["noise"])
-        self.prior_mean_ = self.posterior_.units.y_centre
-        self.mixture_ = fitting.mixture_table(self.posterior_)
+        self.lengthscale_ = fitted.hyperparameters["lengthscale"]
+        self.amplitude_ = float(fitted.hyperparameters["amplitude"])
+        self.noise_ = float(fitted.hyperparameters["noise"])
+        self.prior_mean_ = fitted.units.y_centre
         return self
 
     def _feature_names(self) -> list[str]:
@@ -137,7 +88,7 @@ class PPDRegressor(RegressorMixin, BaseEstimator):
         if isinstance(X, pd.DataFrame) and set(names) <= set(X.columns):
             X = X[names]
         queries = validate_data(self, X, dtype=np.float64, reset=False)
-        predictive = next(self.posterior_.stream([queries]))
+        predictive = self.fitted_.predict(queries)
         for message in describe_doubts(predictive.doubts()):
             warn(message)
         return predictive
@@ -157,26 +108,21 @@ class PPDRegressor(RegressorMixin, BaseEstimator):
     def exact_twin(self) -> Self:
         """The closed form in float64, with no bins, for the same hyperparameters."""
         check_is_fitted(self)
-        changes = {
-            "exact": True,
-            "precision": "float64",
-            "bins": None,
-            "bin_range": None,
-        }
-        changes |= {"checkpoint": None, "kernel": self.posterior_.gps[0].kernel}
+        changes: dict[str, Any] = dict.fromkeys(("bins", "bin_range", "checkpoint"))
+        changes |= {"exact": True, "precision": "float64"}
+        changes["kernel"] = self.fitted_.options.kernel
         return self._restore(self._saved(), changes)
 
-    def _saved(self) -> saving.Saved:
+    def _saved(self) -> estimator_file.Saved:
         params = self.get_params(deep=False) | {
-            "checkpoint": self.posterior_.solver.model
+            "checkpoint": self.fitted_.options.model
         }
         names = getattr(self, "feature_names_in_", None)
-        return saving.Saved(
-            params, names, self.target_name_, self.X_train_, self.y_train_, self._fitted
-        )
+        rows = names, self.target_name_, self.X_train_, self.y_train_
+        return estimator_file.Saved(params, *rows, self.fitted_.hyperparameters)
 
     @classmethod
-    def _restore(cls, saved: saving.Saved, changes: dict[str, Any]) -> Self:
+    def _restore(cls, saved: estimator_file.Saved, changes: dict[str, Any]) -> Self:
         params, names, target, x, y, fitted = saved
         X = x if names is None else pd.DataFrame(x, columns=names)
         return cls(**params | changes)._fit(X, pd.Series(y, name=target), fitted)
@@ -184,7 +130,7 @@ class PPDRegressor(RegressorMixin, BaseEstimator):
     def save(self, path: files.PathLike) -> None:
         """Writes the fitted model, training rows included, as one JSON file."""
         check_is_fitted(self)
-        saving.write(path, self._saved())
+        estimator_file.write(path, self._saved())
 
     @classmethod
     def load(cls, path: files.PathLike, **changes: Any) -> Self:
@@ -194,10 +140,10 @@ class PPDRegressor(RegressorMixin, BaseEstimator):
           changes: arguments to replace, among those that no fitted value depends
             on, such as `bins`, `latent` or `tolerance`.
         """
-        fixed = sorted(set(changes) & set(saving.FITTED_WITH))
+        fixed = sorted(set(changes) & estimator_file.FITTED_WITH)
         require(
             not fixed,
             f"a saved model has its own {', '.join(fixed)}; leave that out or fit "
             "again",
         )
-        return cls._restore(saving.read(path), changes)
+        return cls._restore(estimator_file.read(path), changes)

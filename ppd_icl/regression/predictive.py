@@ -50,19 +50,12 @@ class Predictive:
     layers: NDArray
 
     def _get(self, name: str, *arguments: ArrayLike) -> NDArray:
-        each = [
-            np.broadcast_to(np.asarray(a, float), self.answered.shape)
-            for a in arguments
-        ]
+        # The moment generating function takes one number for all queries.
+        shape = () if name == "mgf" else self.answered.shape
+        each = [np.broadcast_to(np.asarray(a, float), shape) for a in arguments]
         with jax.enable_x64(True):
             values = np.asarray(_call(self.distribution, name, *each))
         return np.where(self.answered, values.T, np.nan).T
-
-    def _mgf(self, t: float) -> NDArray:
-        with jax.enable_x64(True):
-            return np.where(
-                self.answered, np.asarray(_call(self.distribution, "mgf", t)), np.nan
-            )
 
     def _inner(self, y: ArrayLike) -> NDArray:
         y = np.asarray(y, float)
@@ -72,7 +65,7 @@ class Predictive:
     @property
     def mean(self) -> NDArray:
         """Under the log transform this is E y, which is above exp(E log y)."""
-        return self._mgf(1.0) if self.log else self._get("mean")
+        return self._get("mgf", 1.0) if self.log else self._get("mean")
 
     @property
     def sd(self) -> NDArray:
@@ -80,7 +73,7 @@ class Predictive:
             return np.sqrt(self._get("variance"))
         if isinstance(self.distribution, Normal):  # Keeps the digits of a small τ.
             return self.mean * np.sqrt(np.expm1(self._get("variance")))
-        return np.sqrt(self._mgf(2.0) - self.mean**2)
+        return np.sqrt(self._get("mgf", 2.0) - self.mean**2)
 
     def quantile(self, level: ArrayLike) -> NDArray:
         level = np.asarray(level, float)
@@ -151,9 +144,8 @@ class Predictive:
             "diverged": ~self.answered & ~cut,
             "uncertified": self.answered & ~self.certified & ~cut,
         }
-        return +collections.Counter(
-            {k: int(np.sum(v & among)) for k, v in kinds.items()}
-        )
+        counts = {kind: int(np.sum(holds & among)) for kind, holds in kinds.items()}
+        return +collections.Counter(counts)
 
 
 _DOUBTS = {

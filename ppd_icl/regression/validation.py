@@ -12,7 +12,7 @@ from sklearn.model_selection import KFold
 
 from ppd_icl.distributions import Normal
 from ppd_icl.errors import require
-from ppd_icl.metrics import LEVELS
+from ppd_icl.evaluation.metrics import LEVELS
 from ppd_icl.regression.estimator import PPDRegressor
 from ppd_icl.regression.predictive import Predictive
 
@@ -41,14 +41,12 @@ def pointwise(predictive: Predictive, y: NDArray) -> pd.DataFrame:
 
 def held_out_rows(fitted: PPDRegressor, folds: int = 5) -> pd.DataFrame:
     """`pointwise` for each row given the other folds, with no new fit."""
-    posterior, y = fitted.posterior_, fitted.y_train_
+    whole, y = fitted.fitted_, fitted.y_train_
     require(len(y) > 1, "one row cannot be held out; add rows, or leave the plot out")
     parts = []
     for train, test in KFold(min(folds, len(y)), shuffle=True, random_state=0).split(y):
-        rest = dataclasses.replace(
-            posterior, x=posterior.x[train], y=posterior.y[train]
-        )
-        parts.append(pointwise(next(rest.stream([fitted.X_train_[test]])), y[test]))
+        rest = dataclasses.replace(whole, x=whole.x[train], y=whole.y[train])
+        parts.append(pointwise(rest.predict(fitted.X_train_[test]), y[test]))
     return pd.concat(parts)
 
 
@@ -102,16 +100,12 @@ def cross_validate(
     )
     log, parts = estimator.target_transform == "log", []
     splits = KFold(folds, shuffle=True, random_state=seed).split(labels)
-    for train, test in tqdm.tqdm(
-        splits, total=folds, unit="fold", disable=not progress
-    ):
+    bar = tqdm.tqdm(splits, total=folds, unit="fold", disable=not progress)
+    for train, test in bar:
         fitted = clone(estimator).fit(table.take(train, axis=0), labels[train])
-        queries = table.take(test, axis=0)
-        predictions = (
-            {}
-            if fitted.exact
-            else {"transformer": fitted.predict_distribution(queries)}
-        )
+        queries, predictions = table.take(test, axis=0), {}
+        if not fitted.exact:
+            predictions["transformer"] = fitted.predict_distribution(queries)
         predictions["exact"] = fitted.exact_twin().predict_distribution(queries)
         predictions["constant"] = _constant(labels[train], len(test), log)
         parts += [
@@ -119,7 +113,5 @@ def cross_validate(
             for name, p in predictions.items()
         ]
     held_out = pd.concat(parts, ignore_index=True)
-    scores = held_out.groupby("model", sort=False).apply(
-        summarize, include_groups=False
-    )
-    return Validation(scores, held_out)
+    models = held_out.groupby("model", sort=False)
+    return Validation(models.apply(summarize, include_groups=False), held_out)

@@ -101,11 +101,7 @@ class Parser:
         suspects = cells[~np.isfinite(values)]
         if len(bad := suspects[~is_missing(suspects)]):
             cell = bad.iloc[0]
-            why = (
-                f" under the column's decimal mark {mark!r}"
-                if looks_numeric(cell)
-                else ""
-            )
+            why = f" under the column's decimal mark {mark!r}" * looks_numeric(cell)
             raise self._error(
                 bad.index[0],
                 name,

@@ -1,6 +1,5 @@
 """Finds a file's encoding, separator and header, and streams its rows as text."""
 
-import codecs
 import collections
 import csv
 import dataclasses
@@ -10,6 +9,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import charset_normalizer
 import pandas as pd
 
 from ppd_icl.errors import InputError, require
@@ -21,13 +21,8 @@ SEPARATORS = ",;\t| "
 # The header is looked for in this many rows.
 _HEAD_ROWS = 200
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# A table holds zero bytes exactly when its encoding is one of the wide ones.
+_NARROW, _WIDE = ["utf_8", "cp1252"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1", b"%PDF")
 
 logger = logging.getLogger("ppd_icl")
@@ -38,46 +33,31 @@ def fold(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def _decodes(path: Path, encoding: str) -> bool:
-    try:
-        with path.open(encoding=encoding) as file:
-            while file.read(1 << 20):
-                pass
-    except UnicodeError:
-        return False
-    return True
-
-
 def _encoding(path: Path, given: str | None) -> str:
-    with path.open("rb") as file:
-        start = file.read(4096)
+    data = path.read_bytes()
     require(
-        not start.startswith(_ARCHIVES),
+        not data.startswith(_ARCHIVES),
         f"{path} is a workbook or an archive, not text; save it as CSV",
     )
-    candidates = [name for mark, name in _MARKS.items() if start.startswith(mark)][:1]
-    if given and not candidates:
+    # Numbers and symbols are no prose, so the library is told to reject nothing.
+    isolation = _WIDE if b"\0" in data else _NARROW
+    found = charset_normalizer.from_bytes(data, cp_isolation=isolation, threshold=1e9)
+    match = next((m for m in found if m.encoding == "utf_8"), found.best())
+    if given and not (match and match.bom):
         try:
-            candidates = [codecs.lookup(given).name]
-        except LookupError:
+            data.decode(given)
+        except (LookupError, UnicodeError):
             raise InputError(
-                f"unknown encoding {given!r}; use a name like cp1250"
+                f"{path} cannot be read as {given!r}; give an --encoding like cp1250"
             ) from None
-    elif not candidates and b"\0" in start:  # UTF-16 with no mark.
-        candidates = [
-            "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-        ]
-    for encoding in candidates or ["utf-8", "cp1252"]:
-        if _decodes(path, encoding):
-            if encoding == "cp1252" and not given:
-                logger.info(
-                    f"{path} is not UTF-8, and is read as Windows-1252; --encoding "
-                    "sets another"
-                )
-            return encoding
-    raise InputError(
-        f"{path} is not text in a known encoding; save it as UTF-8, or give --encoding"
-    )
+        return given
+    if match is None:
+        raise InputError(
+            f"{path} is in no known encoding; save it as UTF-8, or give --encoding"
+        )
+    if match.encoding == "cp1252":
+        logger.info(f"{path} is read as Windows-1252; --encoding sets another")
+    return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
 
 
 def _records(
@@ -138,8 +118,7 @@ class Source:
             if len(cells) < width or any(cells[width:]):
                 raise InputError(
                     f"{self.path}, row {line} has {len(cells)} cells and the header "
-                    "has "
-                    f"{width}; remove the row if it is a note, or quote cells that "
+                    f"has {width}; remove the row if it is a note, or quote cells that "
                     f"contain {self.separator!r}"
                 )
             yield from empty
@@ -176,11 +155,8 @@ def _header(
     line, cells = head[best]
     fits = sum(len(row) >= _width(cells) >= _width(row) for _, row in head[best:])
     fit = round(10 * fits / len(head[best:]))
-    return (
-        (score(best)[0], fit if _width(cells) > 1 else 0, _width(cells)),
-        line,
-        cells[: _width(cells)],
-    )
+    width = _width(cells)
+    return (score(best)[0], fit if width > 1 else 0, width), line, cells[:width]
 
 
 def open_table(

@@ -4,9 +4,11 @@ import dataclasses
 import math
 from typing import Any
 
+import numpy as np
+
 from ppd_icl import naming
-from ppd_icl.constructions import CALIBRATED
 from ppd_icl.errors import require, require_choice
+from ppd_icl.gp import priors
 from ppd_icl.gp.priors import TaskDistribution
 from ppd_icl.models.architecture import STARTS, Architecture
 from ppd_icl.training.losses import LOSSES
@@ -53,54 +55,58 @@ class Config:
             f"n_min ({self.n_min}) is above n_max ({self.n_max}); swap them",
         )
         require(0 <= self.seed < 2**31, f"seed is {self.seed}; use 0 to 2147483647")
+        architecture, family = self.architecture, self.architecture.family
+        construction = family.construction
         require(
-            self.loss != "kl"
-            or self.architecture.construction not in ("pfn", "mixture"),
+            architecture.is_fixed or not construction or construction.trainable,
+            "this construction has no reliable gradients; use parameterization=fixed, "
+            "or train momentum",
+        )
+        require(
+            self.loss != "kl" or family.is_normal,
             "the closed-form KL needs a normal prediction; use loss=exact_bins",
+        )
+        is_calibrated = (
+            construction and construction.calibrated and architecture.head != "mlp"
         )
         require(
             self.loss != "pinsker"
-            or (
-                self.architecture.construction in CALIBRATED
-                and self.architecture.head != "mlp"
-                and self.architecture.tasks.has_one_gp()
-            ),
-            "the pinsker loss needs a calibrated model: momentum, with no MLP head, "
-            "on a prior with fixed hyperparameters; use loss=kl",
+            or (is_calibrated and architecture.tasks.has_one_gp()),
+            "the pinsker loss needs a construction declared calibrated, with no MLP "
+            "head, on a prior with fixed hyperparameters; use loss=kl",
         )
 
 
-def _preset(preset: str, architecture: Architecture) -> dict[str, Any]:
-    kind, name = architecture.parameterization, architecture.construction
+def _preset(
+    preset: str, architecture: Architecture
+) -> tuple[str, int, int, int, float]:
+    """The loss, the steps, the batch, the queries and the learning rate."""
+    kind, family = architecture.parameterization, architecture.family
     if preset == "paper":
-        rate, steps = _PAPER[architecture.tasks.prior == "blr", kind == "theory"]
-        return {
-            "loss": "sampled_bin",
-            "steps": steps,
-            "batch": 128,
-            "queries": 1,
-            "learning_rate": rate,
-        }
+        is_blr = architecture.tasks.prior_function is priors.blr
+        rate, steps = _PAPER[is_blr, kind == "theory"]
+        return "sampled_bin", steps, 128, 1, rate
     # Shallow models start farther from their best and have cheaper steps.
     steps = min(max(8000 // architecture.depth, 250), 2000)
     rate = 0.05 if architecture.depth <= 8 else 0.03
-    if name == "pfn" or kind == "dense":
-        steps, rate = 20_000, 1e-3 if name == "pfn" else 5e-3
+    if family.schedule or kind == "dense":
+        steps, rate = family.schedule or (20_000, 5e-3)
     elif kind == "theory" or not architecture.normalize:
         rate /= 2
-    loss = "exact_bins" if name in ("pfn", "mixture") else "kl"
-    return {
-        "loss": loss,
-        "steps": steps,
-        "batch": 4,
-        "queries": 30,
-        "learning_rate": rate,
-    }
+    return "kl" if family.is_normal else "exact_bins", steps, 4, 30, rate
 
 
 def _take(cls: type, settings: dict[str, Any]) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(cls)]
     return {name: settings.pop(name) for name in names if name in settings}
+
+
+def take_architecture(settings: dict[str, Any]) -> Architecture:
+    """Removes the prior's and the architecture's from flat settings."""
+    if settings.get("lengthscale") is not None:
+        settings["lengthscale"] = tuple(map(float, np.ravel(settings["lengthscale"])))
+    settings.setdefault("tasks", TaskDistribution(**_take(TaskDistribution, settings)))
+    return Architecture(**_take(Architecture, settings))
 
 
 def configure(preset: str = "fast", **settings: Any) -> Config:
@@ -110,24 +116,12 @@ def configure(preset: str = "fast", **settings: Any) -> Config:
     """
     require_choice("preset", preset, STARTS)
     settings = {name: value for name, value in settings.items() if value is not None}
-    if "lengthscale" in settings:
-        lengthscale = settings["lengthscale"]
-        values = [lengthscale] if isinstance(lengthscale, int | float) else lengthscale
-        settings["lengthscale"] = tuple(map(float, values))
-    tasks = TaskDistribution(**_take(TaskDistribution, settings))
-    given: dict[str, Any] = {"tasks": tasks, "start": preset} | _take(
-        Architecture, settings
-    )
-    architecture = Architecture(**given)
-    run: dict[str, Any] = {
-        "n_min": 64,
-        "n_max": 128,
-        "n_law": "uniform",
-        "seed": 0,
-    } | _preset(preset, architecture)
-    run |= _take(Config, settings)
+    settings.setdefault("start", preset)
+    architecture = take_architecture(settings)
+    config = Config(architecture, 64, 128, "uniform", *_preset(preset, architecture), 0)
+    config = dataclasses.replace(config, **_take(Config, settings))
     require(not settings, f"unknown settings {sorted(settings)}; check their spelling")
-    return Config(architecture, **run)
+    return config
 
 
 def _plain(value: Any) -> Any:

@@ -77,13 +77,11 @@ def _saver(config: configs.Config, workdir: Path | None) -> Iterator[Saver]:
         }
         if len(reports) not in manager.all_steps():
             settings = configs.flatten(config)
-            checkpoints.save(
-                manager, checkpoints.Checkpoint(len(reports), settings, content)
-            )
+            checkpoint = checkpoints.Checkpoint(len(reports), settings, content)
+            checkpoints.save(manager, checkpoint)
         if jax.process_index() == 0:
-            files.write_text(
-                workdir / "metrics.csv", _history(config, reports).to_csv()
-            )
+            history = _history(config, reports)
+            files.write_text(workdir / "metrics.csv", history.to_csv())
 
     with checkpoints.writer(workdir) as manager:
         yield save
@@ -160,7 +158,6 @@ def _require_finite(reports: np.ndarray, first: int, workdir: Path | None) -> No
     if bad.size:
         kept = f", and the last good checkpoint is kept in {workdir}" if workdir else ""
         raise DivergenceError(
-            "the loss or its gradient is not finite at step "
-            f"{first + bad[0] + 1}{kept}; "
-            "lower the learning rate or the step, or normalise"
+            f"the loss or its gradient is not finite at step {first + bad[0] + 1}"
+            f"{kept}; lower the learning rate or the step, or normalise"
         )

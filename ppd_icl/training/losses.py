@@ -4,32 +4,32 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppd_icl import bins
-from ppd_icl.models.model import Prediction
+from ppd_icl.models.family import HeadOutput
 from ppd_icl.tasks import Task
 
 
-def sampled_bin(prediction: Prediction, task: Task) -> Array:
+def sampled_bin(output: HeadOutput, task: Task) -> Array:
     """The paper's loss: cross-entropy on the bin of one sampled label."""
-    return -prediction.binned.log_probability(task.targets)
+    return -output.binned.log_probability(task.targets)
 
 
-def exact_bins(prediction: Prediction, task: Task) -> Array:
+def exact_bins(output: HeadOutput, task: Task) -> Array:
     """Cross-entropy against the exact bin probabilities."""
-    truth = bins.integrate(task.truth, prediction.binned.edges).probabilities
+    truth = bins.integrate(task.truth, output.binned.edges).probabilities
     # A truth that lies wholly beyond the edges has no bin probabilities, and no loss.
     truth = jnp.nan_to_num(truth)
-    return -jnp.sum(truth * prediction.binned.log_probabilities, -1)
+    return -jnp.sum(truth * output.binned.log_probabilities, -1)
 
 
-def kl(prediction: Prediction, task: Task) -> Array:
+def kl(output: HeadOutput, task: Task) -> Array:
     """KL(PPD ‖ N(μ_L, τ_L)) in closed form. It does not depend on the bins."""
-    return task.truth.kl(prediction.continuous)  # type: ignore[arg-type]
+    return task.truth.kl(output.continuous)  # type: ignore[arg-type]
 
 
-def pinsker(prediction: Prediction, task: Task) -> Array:
+def pinsker(output: HeadOutput, task: Task) -> Array:
     """½ √log(τ_L/τ), a bound on a calibrated model's mean TV. No label enters it."""
-    assert prediction.continuous is not None
-    excess = jnp.log(prediction.continuous.variance / task.truth.variance)
+    assert output.continuous is not None
+    excess = jnp.log(output.continuous.variance / task.truth.variance)
     # The root has no slope at 0, and rounding alone can take the excess below it.
     return 0.5 * jnp.sqrt(jnp.maximum(excess, 0) + 2e-6)
 

@@ -87,8 +87,8 @@ def draw_batch(
 
 def batch_loss(model: Model, batch: Task, loss: str, remat: bool = False) -> Array:
     def task_loss(task: Task) -> Array:
-        prediction = models.predict(model, task.context, task.queries, remat)
-        return LOSSES[loss](prediction, task)
+        output = models.predict(model, task.context, task.queries, remat)
+        return LOSSES[loss](output, task)
 
     return jnp.mean(jax.vmap(task_loss)(batch))
 

@@ -155,12 +155,9 @@ def _head_terms(
         if head.guard:
             denominator = jnp.where(resolved & (denominator > 0), denominator, jnp.inf)
         ratios = {to: value / denominator for to, value in numerators.items()}
-        terms.append(
-            {
-                to: read(head.gate[to], z) * ratio if to in head.gate else ratio
-                for to, ratio in ratios.items()
-            }
-        )
+        for to in sorted(ratios.keys() & head.gate.keys()):
+            ratios[to] = read(head.gate[to], z) * ratios[to]
+        terms.append(ratios)
     return terms
 
 

@@ -15,7 +15,10 @@ from ppd_icl.transformer.weights import Output
 
 def moments(output: Output) -> Normal:
     """(μ_L, τ_L), as the readout gives them."""
-    return Normal(output.readout["mean"], output.readout["variance"])
+    mean, variance = output.readout["mean"], output.readout["variance"]
+    chex.assert_equal_shape([mean, variance])
+    chex.assert_type([mean, variance], float)
+    return Normal(mean, variance)
 
 
 def bin_head(distribution: Normal | Mixture, edges: Array) -> bins.Binned:
@@ -26,6 +29,7 @@ def bin_head(distribution: Normal | Mixture, edges: Array) -> bins.Binned:
     the probabilities of its parts, each weighted by its mass inside the edges.
     """
     chex.assert_rank(edges, 1)
+    chex.assert_type([1.0 * edges, 1.0 * distribution.mean], float)
     mixture = distribution.as_mixture()
     mean, variance = mixture.parts.mean[..., None], mixture.parts.variance[..., None]
     xi = jnp.expand_dims(bins.midpoints(edges), range(mean.ndim - 1))

@@ -90,7 +90,7 @@ def _run(
 def _run_all(
     weights: w.Transformer, context: Context, queries: Array
 ) -> tuple[Array, Array, Array]:
-    context = context.cleaned()
+    context = context.cleaned(queries)
     weights = w.checked(weights, context.x.dtype)
     return jax.vmap(lambda query: _run(weights, context, query))(queries)
 

@@ -37,12 +37,6 @@ def _broadcast(state: w.State, like: w.State) -> w.State:
     return jax.tree.map(grow, state, like)
 
 
-def _written(block: w.Block) -> set[str]:
-    heads = [head for layer in block.layers for head in layer.heads]
-    matrices = [layer.residual for layer in block.layers]
-    return set().union(*matrices, *(h.value for h in heads), *(h.skip for h in heads))
-
-
 def _take(tree: Any, rows: Array | None) -> Any:
     """Those queries' rows of each array that has a row for each query; None is all."""
     if rows is None:
@@ -59,7 +53,7 @@ def _loop(
 
     A query that has stopped gives up its slot, so it costs nothing more.
     """
-    until, names = block.until, sorted(_written(block))
+    until, names = block.until, sorted(block.written)
     assert until is not None
     layers = jax.tree.map(lambda weight: weight[0], block.layers)
 
@@ -100,7 +94,7 @@ def _run(
     remat: bool = False,
     record: Callable[[w.State], Any] = lambda state: (),
 ) -> tuple[w.Output, list[Any]]:
-    context, q = context.cleaned(), len(queries)
+    context, q = context.cleaned(queries), len(queries)
     weights = w.checked(weights, context.x.dtype)
     build = functools.partial(attention.pattern, weights.kernel)
     tied = build(weights.scales, context.x, queries, factors)

@@ -105,6 +105,13 @@ class Block:
     until: Callable[[State, Context], Array] | None = None
     frozen: bool = static(default=False)
 
+    @property
+    def written(self) -> set[str]:
+        """The channels that the block can change."""
+        heads = [head for layer in self.layers for head in layer.heads]
+        matrices = [layer.residual for layer in self.layers]
+        return set().union(*matrices, *(h.value | h.skip for h in heads))
+
 
 def repeat(layers: Sequence[Layer], steps: int = 1, frozen: bool = False) -> Block:
     """A block from layers whose weights are numbers, or have one entry a step."""
@@ -143,6 +150,11 @@ class Transformer:
     def num_layers(self) -> int:
         """All layers, those with linear attention too."""
         return self.counts_after()[1]
+
+    @property
+    def is_readout_frozen(self) -> bool:
+        """A frozen last block keeps training from the readout and the head too."""
+        return self.blocks[-1].frozen
 
     def counts_after(self, steps: Any = None) -> tuple[Any, Any]:
         """Both counts, for a query that left a self-stopping block after `steps`."""

@@ -8,16 +8,14 @@ from ppd_icl.constructions import mixture
 from ppd_icl.gp import exact, priors
 from ppd_icl.transformer import literal, shared
 
-heads = jax.jit(mixture.heads, static_argnums=(1, 5))
+heads = jax.jit(mixture.heads, static_argnums=1)
 
 
 def test_with_a_basis_as_probes_the_layers_give_the_marginal_likelihood(x64):
     gp, context, queries = problem()
     settings = priors.grid(gp, (0.5, 2.0), (0.1, 0.9))
     basis = np.pad(12**0.5 * np.eye(12), ((0, 0), (0, 4)), constant_values=1)
-    evidence, parts = heads(
-        settings, 40, padded(context), queries, basis, shared.forward
-    )
+    evidence, parts = heads(settings, 40, padded(context), queries, basis)
     expected = jax.vmap(exact.log_marginal_likelihood, (0, None))(settings, context)
     chex.assert_trees_all_close(evidence - 6 * np.log(2 * np.pi), expected, atol=1e-3)
     chex.assert_trees_all_close(
@@ -42,9 +40,7 @@ def test_literal_equals_shared_on_perturbed_weights(x64):
 
 def test_no_factorisation_is_in_the_program():
     gp, context, queries = problem()
-    text = heads.lower(
-        priors.grid(gp, (1,), (1,)), 5, context, queries, None, shared.forward
-    ).as_text()
+    text = heads.lower(priors.grid(gp, (1,), (1,)), 5, context, queries).as_text()
     assert "dot_general" in text
     assert not any(
         word in text for word in ("cholesky", "lapack", "eigh", "triangular")

@@ -21,6 +21,7 @@ from ppd_icl import (
 )
 from ppd_icl.constructions import certificate, schedules
 from ppd_icl.constructions.jacobi import fold, forward_folded
+from ppd_icl.constructions.readout import without_noise
 from ppd_icl.transformer import literal
 
 
@@ -69,7 +70,9 @@ def test_folded_steps_are_the_layers_and_the_geometric_series(kernel, steps, x64
     )
     chex.assert_trees_all_close(
         forward_folded(gp, folded, context, queries).readout,
-        literal.forward(ppd_icl.jacobi(gp, steps + 2), context, queries).readout,
+        literal.forward(
+            without_noise(gp, ppd_icl.jacobi(gp, steps + 2)), context, queries
+        ).readout,
     )
 
 
@@ -194,16 +197,19 @@ def test_certificate_bounds_the_error_with_an_outlier(dual_steps, x64):
     gp, context, queries = problem(n=60, q=40)
     gp = gp.replace(noise=0.1)
     context.y[0] = 50
-    truth, target = oracle(gp, context, queries), certificate.Target(gp.noise, 0.01)
+    truth, target = (
+        oracle(gp, context, queries),
+        certificate.Target(gp.noise, 0.01, 0.01),
+    )
     context, _ = certificate.with_dual(gp, context, dual_steps, 0.01)
     for weights in (
         conjugate_gradient(gp, 14),
-        certificate.self_stopping(gp, 200, target),
+        certificate.self_stopping(conjugate_gradient(gp, 3), 200, target),
     ):
         output = forward(weights, context, queries)
-        found, bound = (
-            moments(output),
-            certificate.certify(target, output.state, context),
+        found = moments(output)
+        bound = certificate.certify(
+            target, found.variance - 0.01, output.state, context
         )
         assert np.all(np.abs(found.mean - truth.mean) / truth.sd <= bound)
         assert np.all(found.variance / truth.variance - 1 <= bound)

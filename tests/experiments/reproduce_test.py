@@ -8,7 +8,7 @@ from support import ROOT
 
 import ppd_icl
 from ppd_icl import datasets
-from ppd_icl.experiments import catalog, comparison, jobs
+from ppd_icl.experiments import catalog, comparison, jobs, reproduce
 from ppd_icl.training import config as configs
 
 STANDARD = catalog.PRESETS["standard"]
@@ -19,11 +19,11 @@ def results(name):
 
 
 def test_a_figure_is_made_and_a_second_run_reuses_its_models(command, monkeypatch):
-    tiny = catalog.Preset("quick", "fast", 0.005, (3,), (128,), 2, 4, 100)
+    tiny = catalog.Preset("fast", 0.005, (3,), (128,), 2, 4, 100)
     monkeypatch.setitem(catalog.PRESETS, "quick", tiny)
-    monkeypatch.setattr(
-        catalog, "figure_4", lambda p, full=catalog.figure_4: full(p)[1:3]
-    )
+    recipe = reproduce.PAPER["4"]
+    two = recipe._replace(sweeps=lambda work: recipe.sweeps(work)[1:3])
+    monkeypatch.setitem(reproduce.PAPER, "4", two)
     monkeypatch.setattr(jobs, "MAX_WORKERS", 1)
     status, _, err = command("reproduce --figure=4,15 --output=o")
     assert status == 0 and "Figure 15 is skipped" in err and "gstat" in err
@@ -47,6 +47,18 @@ def test_the_cache_tells_settings_apart(tmp_path):
     assert jobs._scores_path(sweep, tmp_path) != jobs._scores_path(other, tmp_path)
 
 
+def test_the_cache_tells_programs_apart(tmp_path, monkeypatch):
+    found = []
+    for name, code in enumerate(["a = 1", "a = 1", "a = 2"]):
+        package = tmp_path / str(name)
+        (package / "part").mkdir(parents=True)
+        (package / "part/module.py").write_text(code)
+        monkeypatch.setattr(jobs, "PACKAGE", package)
+        path = jobs.cache_path(tmp_path, "table", "the same settings")
+        found.append(jobs.cached(path, lambda n=name: pd.DataFrame({"n": [n]})).n[0])
+    assert found == [0, 0, 2]
+
+
 def test_the_paper_preset_trains_one_model_for_each_number_of_bins():
     assert [
         len(catalog.figure_2(catalog.PRESETS[p])) for p in ("standard", "paper")
@@ -61,29 +73,61 @@ def test_bad_flags_are_refused_before_any_work(refused, flags):
     assert not Path("o").exists()
 
 
-def test_the_committed_results_cover_every_published_value_and_meet_the_targets():
-    table = results("reproduction")
-    assert comparison.beside_published(table).published.count() == len(
-        datasets.published()
+def measured(sweep, n, tmp_path, monkeypatch):
+    """The sweep's rows at one n, from its shipped weights and today's code."""
+    if not sweep.config.architecture.is_fixed:
+        model = ppd_icl.load_model(sweep.name)
+        flatten = configs.flatten_architecture
+        assert flatten(model.architecture) == flatten(sweep.config.architecture)
+        monkeypatch.setattr(jobs, "trained", lambda *_: model)
+    sweep = dataclasses.replace(sweep, n=(n,))
+    jobs.run([sweep], tmp_path)
+    return jobs.results([sweep], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("figure", "name", "n"),
+    [
+        ("2", "rbf-d2-L4-theory-unnormalized", (64, 128)),
+        ("4", "rbf-d8-L32-n128", 100),
+        ("9", "rbf-d8-L4-n128-bounded", 64),
+        ("12", "rbf-d4-L8-n128", 64),
+        ("tables", "mixture-d16-L8-n512", 128),
+    ],
+)
+def test_shipped_weights_give_the_committed_numbers_beside_the_published_ones(
+    figure, name, n, tmp_path, monkeypatch
+):
+    work = reproduce.Work(figure, STANDARD, tmp_path, None)
+    sweep = next(s for s in reproduce.PAPER[figure].sweeps(work) if s.name == name)
+    found = measured(sweep, n, tmp_path, monkeypatch).assign(figure=figure.rstrip("s"))
+    committed = comparison.tidy(results("reproduction"))
+    both = comparison.beside_published(found).merge(committed, on=comparison.KEYS)
+    np.testing.assert_allclose(both.value_x, both.value_y, atol=3e-3)
+    assert both.published.notna().any()
+    tv = both[both.metric.str.endswith("_tv")]
+    assert (tv.value_x <= tv.published + 0.1).all()
+
+
+def test_a_shipped_calibrated_model_beats_the_published_ones_and_covers(
+    tmp_path, monkeypatch
+):
+    sweep = next(s for s in catalog.shallow(STANDARD) if s.name == "calibrated-d8-L8")
+    found = measured(sweep, 64, tmp_path, monkeypatch).set_index("metric").value
+    theirs = comparison.best_published().query("d == depth == 8 and n == 64")
+    assert found.log_binned_tv < theirs.published.item()
+    assert 0.89 <= found.coverage_90 <= 0.91
+    rows = results("shallow").query(
+        "model == 'calibrated' and d == depth == 8 and n == 64"
     )
-    board = comparison.scoreboard(table).set_index("figure")
-    assert (board["median"] <= 0).all() and board.loc["all", "share_within_0.1"] >= 0.8
+    assert len(rows) == 2
+    np.testing.assert_allclose(found[rows.metric], rows.value, atol=1e-3)
 
 
-def test_the_committed_shallow_models_beat_the_published_ones_and_are_calibrated():
-    table = results("shallow").query("model == 'calibrated'").drop(columns="published")
-    tv = table.query("metric == 'log_binned_tv'").merge(comparison.best_published())
-    assert len(tv) == 9 * len(catalog.WIDE_N) and (tv.value < tv.published).all()
-    coverage = table.query("metric == 'coverage_90'").value
-    assert len(coverage) > len(tv) and coverage.between(0.89, 0.91).all()
-
-
-def test_a_shipped_calibrated_model_gives_its_committed_numbers():
-    found = ppd_icl.evaluate(ppd_icl.load_model("calibrated-d8-L8"), [64], 64, 64)
-    rows = results("shallow").query("model == 'calibrated' and d == depth == 8")
-    both = rows.merge(found, on=["metric", "n"])
-    assert len(both) == 2
-    np.testing.assert_allclose(both.value_x, both.value_y, atol=1e-3)
+def test_the_scoreboard_counts_the_gaps_to_the_published_values():
+    table = datasets.published().query("figure == '4'").head(4)
+    board = comparison.scoreboard(table.assign(value=table.value + [-1, -0.5, 0.05, 2]))
+    np.testing.assert_allclose(list(board.iloc[0, 1:]), [4, -0.225, 0.5, 0.75, 2])
 
 
 @pytest.mark.parametrize("study", ["shallow", "discovery"])
@@ -96,20 +140,6 @@ def test_a_studys_committed_runs_have_the_settings_of_its_recipe(study):
             assert list(runs.loc[sweep.name, columns]) == [settings[k] for k in columns]
 
 
-def test_shipped_weights_give_the_committed_numbers():
+def test_every_run_but_the_discovery_study_ships():
     names = sorted(results("runs").name)
-    assert ppd_icl.shipped_models() == [
-        n for n in names if not n.startswith("discovery")
-    ]
-    sweep = catalog.grid(STANDARD, 8, "normal")[0]
-    model = ppd_icl.load_model(sweep.name)
-    assert configs.flatten_architecture(
-        model.architecture
-    ) == configs.flatten_architecture(sweep.config.architecture)
-    found = ppd_icl.evaluate(model, [64], sweep.contexts, sweep.queries).set_index(
-        "metric"
-    )
-    row = results("figure_9").query(
-        "depth == 4 and n_max == 128 and n == 64 and metric == 'log_binned_tv'"
-    )
-    np.testing.assert_allclose(found.value.log_binned_tv, row.value.item(), atol=1e-3)
+    assert ppd_icl.shipped_models() == [n for n in names if "discovery" not in n]

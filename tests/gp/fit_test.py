@@ -47,7 +47,9 @@ def test_a_small_fit_takes_one_blas_thread_and_gives_the_others_back(monkeypatch
         seen.update(threads())
         return 0.0, np.zeros_like(theta)
 
-    seen, before = set(), threads()
+    seen = set()
     monkeypatch.setattr("ppd_icl.gp.fit._objective", objective)
-    fit(X, Y)
-    assert seen <= {1} and bool(seen) == bool(before) and threads() == before
+    with threadpoolctl.threadpool_limits(2, "blas"):  # The suite itself runs on one.
+        assert threads() == {2}
+        fit(X, Y)
+        assert seen == {1} and threads() == {2}

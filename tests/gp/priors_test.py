@@ -5,7 +5,8 @@ import pytest
 from scipy import stats
 from support import oracle
 
-from ppd_icl import GP, Context, InputError, TaskDistribution, evaluation, kernels
+from ppd_icl import GP, Context, InputError, TaskDistribution, kernels
+from ppd_icl.evaluation import scores
 from ppd_icl.gp import priors
 
 
@@ -33,7 +34,7 @@ def test_padding_changes_no_draw():
 
 def test_labels_have_the_priors_law_and_bins_hold_998_in_1000():
     tasks = TaskDistribution(d=2)
-    batch = evaluation.draw(tasks, 8, contexts=2000, queries=1)
+    batch = scores.draw(tasks, 8, contexts=2000, queries=1)
     for y in (batch.context.y[:, 7], batch.targets[:, 0]):
         assert stats.kstest(y, stats.norm(0, 1.04**0.5).cdf).pvalue > 0.01
     assert tasks.label_limit() == pytest.approx(stats.norm.ppf(0.999) * 1.04**0.5)

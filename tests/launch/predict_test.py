@@ -9,8 +9,8 @@ from ppd_icl.launch.main import COMMANDS
 from scipy import stats
 from support import ROOT, finish, start
 
-from ppd_icl import PPDRegressor, reports
-from ppd_icl.regression import solve
+from ppd_icl import PPDRegressor, solvers
+from ppd_icl.regression import reports
 from ppd_icl.tables.queries import Grid
 
 GIVEN = "--lengthscale=1 --amplitude=1 --noise=0.2 --prior_mean=0"
@@ -144,14 +144,14 @@ def test_a_late_bad_cell_leaves_nothing_half_written(refused, monkeypatch, outpu
 def test_a_million_queries_stream_in_bounded_batches(monkeypatch):
     x = pd.DataFrame({"x": np.linspace(0, 1, 100)})
     fitted = PPDRegressor(lengthscale=1, amplitude=1, noise=0.2, exact=True).fit(x, x.x)
-    solved, written, answer = [], [], solve.Problem.answer
+    solved, written, answer = [], [], solvers.Prepared.answer
 
     def watched(self, queries, advance):
         assert sum(solved) == sum(written)  # Nothing waits in memory.
         solved.append(len(queries))
         return answer(self, queries, advance)
 
-    monkeypatch.setattr(solve.Problem, "answer", watched)
+    monkeypatch.setattr(solvers.Prepared, "answer", watched)
     monkeypatch.setattr(
         reports.writing, "append", lambda rows, *_: written.append(len(rows))
     )

@@ -18,10 +18,10 @@ from ppd_icl import (
     PPDRegressor,
     PPDWarning,
     cross_validate,
-    demo,
     kernels,
+    limits,
 )
-from ppd_icl.regression import limits, solve
+from ppd_icl.experiments import demo
 
 RNG = np.random.default_rng(0)
 X, QUERIES = RNG.uniform(-2, 2, (40, 2)), RNG.uniform(-2, 2, (10, 2))
@@ -90,12 +90,8 @@ def test_sacramento_is_within_one_percent_of_an_sd_in_every_cell():
 @pytest.mark.parametrize(("noise", "dtype"), [(0.5, "float32"), (0.01, "float64")])
 def test_float32_is_taken_only_where_it_is_safe(noise, dtype):
     x = np.linspace(-2, 2, 300)[:, None]
-    assert (
-        solve.Problem(
-            GP(np.ones(1), 1.0, noise), x, np.sin(x[:, 0]), solve.Solver()
-        ).dtype
-        == dtype
-    )
+    given = GIVEN | {"lengthscale": 1.0, "amplitude": 1.0, "noise": noise}
+    assert PPDRegressor(**given).fit(x, np.sin(x[:, 0])).fitted_.prepared.dtype == dtype
 
 
 def test_results_do_not_depend_on_units_or_offsets():

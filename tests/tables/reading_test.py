@@ -29,6 +29,8 @@ SAME = {
     "BOM": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16 with no BOM": CLEAN.encode("utf-16-be"),
+    "UTF-16 little-endian with no BOM": CLEAN.encode("utf-16-le"),
+    "UTF-32": CLEAN.encode("utf-32"),
     "Windows": CLEAN.replace("\n", "\r\n").encode("cp1252"),
     "old Mac": CLEAN.replace("\n", "\r"),
     "titles": "Survey of y\ny\nExported,2020\n\n" + CLEAN,
@@ -78,6 +80,24 @@ def test_files_as_people_save_them(file, variant, features):
 def test_a_bad_or_ambiguous_file_names_the_cause(file, content, cause):
     with pytest.raises(InputError, match=cause):
         read_training(file(content), "y")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("name", ["ÉÈÀÇ", "µg/m³ °C", "prix €", "“q”"])
+@pytest.mark.parametrize("rows", [3, 4, 2000])
+def test_a_name_survives_each_encoding_among_numbers_and_symbols(
+    file, name, encoding, rows
+):
+    text = f"{name},note,y\n" + "".join(f"{i}.5,-?*,{i % 7}\n" for i in range(rows))
+    assert list(read_training(file(text.encode(encoding)), "y")[0]) == [name]
+
+
+def test_a_given_encoding_is_used_unless_the_file_has_a_mark(file):
+    for encoding in ("cp1250", "utf-8-sig", "utf-16"):
+        path = file(CLEAN.replace("größe", "řeka").encode(encoding))
+        assert list(read_training(path, "y", encoding="cp1250")[0]) == ["řeka"]
+    with pytest.raises(InputError, match="cannot be read as 'latin-99'"):
+        read_training(file(CLEAN), "y", encoding="latin-99")
 
 
 def test_the_decimal_mark_can_be_given(file):

@@ -8,7 +8,8 @@ from jax.flatten_util import ravel_pytree
 from support import padded, problem
 
 import ppd_icl
-from ppd_icl import InputError, configure, evaluation, untrained
+from ppd_icl import InputError, configure, untrained
+from ppd_icl.evaluation import scores
 from ppd_icl.gp import exact
 from ppd_icl.models.model import predict
 from ppd_icl.training import losses, step
@@ -48,7 +49,7 @@ def shaken(model, size):
 def test_gradients_match_finite_differences(variant, x64):
     config = configure(**SMALL | VARIANTS[variant])
     model = shaken(untrained(config), 1e-3)
-    batch = evaluation.draw(config.architecture.tasks, 8, contexts=2, queries=3)
+    batch = scores.draw(config.architecture.tasks, 8, contexts=2, queries=3)
     vector, unravel = ravel_pytree(model.params)
     remat = variant == "momentum"
     f = jax.jit(
@@ -121,7 +122,7 @@ def test_the_pinsker_loss_is_the_root_of_half_the_kl_expected_over_labels():
         drawn = ppd_icl.Context(context.x, y)
         normal = ppd_icl.moments(ppd_icl.forward(weights, drawn, queries))
         task = losses.Task(drawn, queries, None, exact.posterior(gp, drawn, queries))
-        prediction = losses.Prediction(None, normal)
+        prediction = losses.HeadOutput(None, normal)
         return losses.kl(prediction, task), losses.pinsker(prediction, task)
 
     kl, pinsker = jax.vmap(both)(labels)
@@ -135,7 +136,7 @@ def test_the_three_losses_agree_in_expectation():
         ppd_icl.Normal(np.float32([0.2]), np.float32([0.5])),
     )
     normal = ppd_icl.Normal(np.float32([0.5]), np.float32([0.8]))
-    prediction = losses.Prediction(
+    prediction = losses.HeadOutput(
         ppd_icl.bin_head(normal, jax.device_put(edges)), normal
     )
     y = 0.2 + 0.5**0.5 * np.random.default_rng(0).standard_normal(4000)

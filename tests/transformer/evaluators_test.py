@@ -99,7 +99,9 @@ def test_both_evaluators_stop_each_query_at_the_same_step(q):
     gp, context, queries = problem(q=q)
     queries[0] = 9.0
     context, _ = certificate.with_dual(gp, context, 50, 0.01)
-    weights = certificate.self_stopping(gp, 50, certificate.Target(gp.noise, 0.01))
+    weights = certificate.self_stopping(
+        conjugate_gradient(gp, 3), 50, certificate.Target(gp.noise, 0.01, gp.noise**2)
+    )
     ours, theirs = (e.forward(weights, context, queries) for e in (shared, literal))
     assert ours.steps[0] == 0 < ours.steps[1]
     chex.assert_trees_all_equal(ours.steps, theirs.steps)

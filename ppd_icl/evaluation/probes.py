@@ -4,7 +4,6 @@ import itertools
 
 import einops
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
@@ -13,21 +12,13 @@ from sklearn.metrics import r2_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from ppd_icl import constructions, evaluation
+from ppd_icl import constructions
 from ppd_icl.errors import require
+from ppd_icl.evaluation import scores
 from ppd_icl.kernels import GP, matmul
 from ppd_icl.models import model as models
 from ppd_icl.tasks import Task
 from ppd_icl.transformer import shared
-
-
-def activations(model: models.Model, task: Task) -> Array:
-    """The query token before the first layer and after each: [layers + 1, q, width]."""
-    if model.architecture.construction == "pfn":
-        network = models.network(model.architecture)
-        return network.apply({"params": model.params}, task.context, task.queries)[1]  # type: ignore[return-value]
-    history = shared.trace(model.weights, task.context, task.queries)
-    return jnp.stack([channel[..., -1] for channel in history.values()], -1)
 
 
 def iterates(gp: GP, task: Task, steps: int) -> dict[str, Array]:
@@ -55,9 +46,13 @@ def iterates(gp: GP, task: Task, steps: int) -> dict[str, Array]:
 def _observe(
     model: models.Model, batch: Task, steps: int
 ) -> tuple[Array, dict[str, Array]]:
-    return jax.lax.map(
-        lambda task: (activations(model, task), iterates(model.gp, task, steps)), batch
-    )
+    def observe(task: Task) -> tuple[Array, dict[str, Array]]:
+        tokens = model.architecture.family.activations(
+            model, task.context, task.queries
+        )
+        return tokens, iterates(model.gp, task, steps)
+
+    return jax.lax.map(observe, batch)
 
 
 def probe(
@@ -80,7 +75,7 @@ def probe(
         contexts >= 4 and steps >= 1,
         "a probe needs at least 4 contexts and 1 step; use more",
     )
-    batch = evaluation.draw(model.architecture.tasks, n, contexts, queries, seed)
+    batch = scores.draw(model.architecture.tasks, n, contexts, queries, seed)
     tokens, targets = jax.device_get(_observe(model, batch, steps))
     require(
         np.isfinite(tokens).all(),
@@ -97,6 +92,6 @@ def probe(
             StandardScaler(), RidgeCV(np.logspace(-6, 3, 10), alpha_per_target=True)
         )
         predicted = ridge.fit(z[:half], y[:half]).predict(z[half:])
-        scores = r2_score(y[half:], predicted, multioutput="raw_values")
-        rows += [(layer, *pair) for pair in zip(targets, scores, strict=True)]
+        r2 = r2_score(y[half:], predicted, multioutput="raw_values")
+        rows += [(layer, *pair) for pair in zip(targets, r2, strict=True)]
     return pd.DataFrame(rows, columns=["layer", "target", "r2"])

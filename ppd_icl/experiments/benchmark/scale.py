@@ -2,18 +2,17 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ppd_icl import reports
-from ppd_icl.benchmark import timing
-from ppd_icl.benchmark.timing import Row
-from ppd_icl.regression import passes
+from ppd_icl.experiments.benchmark import timing
+from ppd_icl.experiments.benchmark.timing import Row
+from ppd_icl.regression import reports
 from ppd_icl.regression.estimator import PPDRegressor
-from ppd_icl.regression.solve import Problem
+from ppd_icl.solvers import iterative
 from ppd_icl.tables.queries import Grid
 from ppd_icl.transformer.shared import SLOTS
 
@@ -25,27 +24,26 @@ def _fitted(n: int) -> PPDRegressor:
     return PPDRegressor(lengthscale=1.0, amplitude=0.5, noise=0.5).fit(X, y)
 
 
-def _chunk_mib(problem: Problem, queries: NDArray) -> float:
+def _chunk_mib(solver: Any, queries: NDArray) -> float:
     """What the compiler sets aside for one chunk's channels."""
-    inputs = problem.gp, problem.target, problem.context, problem.pattern, queries
-    compiled = passes.self_stopping.lower(problem.mesh, *inputs).compile()
-    return cast(Any, compiled.memory_analysis()).temp_size_in_bytes / 2**20
+    inputs = solver.mesh, True, solver.weights_at(3), solver.rows, queries
+    compiled: Any = iterative.calibrated.lower(*inputs).compile()
+    return compiled.memory_analysis().temp_size_in_bytes / 2**20
 
 
 def _rows(n: int) -> list[Row]:
-    small, posterior = _fitted(300), _fitted(n).posterior_
+    small = _fitted(300)
     small.predict(small.training_table()[0])  # The runtime's own memory.
-    before = timing.peak_mib()
-    problem = Problem(posterior.gps[0], posterior.x, posterior.y, posterior.solver)
-    queries = (posterior.x[:SLOTS] + 0.01).astype(problem.dtype)
-    chunk = {"chunk": lambda: problem.answer(queries)}
+    before, table = timing.peak_mib(), _fitted(n).fitted_
+    queries = (table.x[:SLOTS] + 0.01).astype(table.prepared.dtype)
+    chunk = {"chunk": lambda: table.prepared.answer(queries)}
     seconds, _, found = timing.interleaved(chunk, 1 if n > 5000 else 5)["chunk"]
     work, products = f"n = {n:,}", (int(found.depth.max()) - 1) * SLOTS * n**2
     return [
         (work, "time a layer, query and n²", seconds / products * 1e12, "ps"),
         (work, "extra peak memory", timing.peak_mib() - before, "MiB"),
         (work, "one float32 n × n matrix", 4 * n**2 / 2**20, "MiB"),
-        (work, "one chunk", _chunk_mib(problem, queries), "MiB"),
+        (work, "one chunk", _chunk_mib(table.prepared.solver, queries), "MiB"),
         (work, "certified", np.mean(found.error <= 0.01), ""),
     ]
 

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ppd_icl import datasets, reports
+from ppd_icl import datasets
 from ppd_icl.plots import predictions
+from ppd_icl.regression import reports
 from ppd_icl.regression.estimator import PPDRegressor
 from ppd_icl.tables.queries import Grid
 

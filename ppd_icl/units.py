@@ -72,9 +72,8 @@ class Units:
     lonlat: tuple[int, int] | None
 
     def features(self, x: NDArray) -> NDArray:
-        return (_embed(x, self.lonlat) - self.x_centre) / self.x_scale[
-            list(self.groups)
-        ]
+        scale = self.x_scale[list(self.groups)]
+        return (_embed(x, self.lonlat) - self.x_centre) / scale
 
     def labels(self, y: NDArray) -> NDArray:
         return (y - self.y_centre) / self.y_scale
@@ -88,11 +87,8 @@ class Units:
 
     def own(self, gp: GP) -> dict[str, Any]:
         first = [self.groups.index(i) for i in range(len(self.x_scale))]
-        values = {
-            "lengthscale": gp.lengthscale[first],
-            "amplitude": gp.amplitude,
-            "noise": gp.noise,
-        }
+        values = {"lengthscale": gp.lengthscale[first]}
+        values |= {"amplitude": gp.amplitude, "noise": gp.noise}
         return {name: value * self._scale(name) for name, value in values.items()}
 
 

@@ -1,4 +1,4 @@
-"""Trained models: from a workdir, from one JSON file, or by name from the package."""
+"""The model file, and the other sources of a trained model: a workdir, or a name."""
 
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ def from_dict(stored: dict[str, Any]) -> Model:
         (stored.get("params", {}), stored["constants"]),
         is_leaf=lambda node: not isinstance(node, dict | tuple),
     )
-    return Model(configs.configure(**stored["settings"]).architecture, *variables)
+    return Model(configs.take_architecture(dict(stored["settings"])), *variables)
 
 
 def save_model(model: Model, path: files.PathLike) -> None:

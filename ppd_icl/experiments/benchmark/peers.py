@@ -77,3 +77,10 @@ def is_installed(name: str) -> bool:
             f"{name} is left out; the `benchmark` extra installs it"
         )
     return found
+
+
+def installed(*problem: Any) -> dict[str, Job]:
+    jobs = {
+        f.__name__: f(*problem) for f in (tinygp, gpytorch) if is_installed(f.__name__)
+    }
+    return {"scikit-learn": scikit_learn(*problem)} | jobs

@@ -6,7 +6,7 @@ import pytest
 from support import finish, oracle, problem, start
 
 from ppd_icl import sharding
-from ppd_icl.regression import chunks
+from ppd_icl.solvers import chunks
 
 MESH = sharding.mesh(jax.devices()[:1])
 

@@ -6,22 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppd_icl import files, naming
-from ppd_icl.training import storage
+from ppd_icl.gp.fit import BOUNDS
+from ppd_icl.training import model_file
 
 FORMAT, FORMAT_VERSION = "ppd-icl regressor", 1
 
 # The arguments that the fitted values depend on.
-FITTED_WITH = (
-    "kernel",
-    "lengthscale",
-    "amplitude",
-    "noise",
-    "prior_mean",
-    "target_transform",
-    "lonlat",
-    "checkpoint",
-    "max_fit_rows",
-)
+FITTED_WITH = {"kernel", "lengthscale", "amplitude", "noise", "prior_mean"}
+FITTED_WITH |= {"target_transform", "lonlat", "checkpoint", "max_fit_rows"}
 
 
 class Saved(NamedTuple):
@@ -38,7 +30,7 @@ def write(path: files.PathLike, saved: Saved) -> None:
         k: naming.name_of(v) if callable(v) else v for k, v in saved.params.items()
     }
     if params["checkpoint"] is not None:
-        params["checkpoint"] = storage.to_dict(params["checkpoint"])
+        params["checkpoint"] = model_file.to_dict(params["checkpoint"])
     files.write_json(
         path, FORMAT, FORMAT_VERSION, saved._replace(params=params)._asdict()
     )
@@ -49,12 +41,8 @@ def read(path: files.PathLike) -> Saved:
     with files.damage_reported(path, "fit and save the model again"):
         params = stored["params"]
         if params["checkpoint"] is not None:
-            params["checkpoint"] = storage.from_dict(params["checkpoint"])
-        fitted = {
-            k: np.asarray(stored["fitted"][k], float)
-            for k in ("lengthscale", "amplitude", "noise")
-        }
+            params["checkpoint"] = model_file.from_dict(params["checkpoint"])
+        fitted = {k: np.asarray(stored["fitted"][k], float) for k in BOUNDS}
         x, y = (np.asarray(stored[name], float) for name in "xy")
-        return Saved(
-            params, stored["feature_names"], stored["target_name"], x, y, fitted
-        )
+        names = stored["feature_names"], stored["target_name"]
+        return Saved(params, *names, x, y, fitted)

@@ -15,12 +15,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ppd_icl import constructions, datasets, demo, sharding
-from ppd_icl.benchmark import handwritten, peers, timing
-from ppd_icl.benchmark.timing import Row
+from ppd_icl import constructions, datasets, sharding
+from ppd_icl.experiments import demo
+from ppd_icl.experiments.benchmark import handwritten, peers, timing
+from ppd_icl.experiments.benchmark.timing import Row
 from ppd_icl.gp import exact
-from ppd_icl.regression.chunks import map_chunks
 from ppd_icl.regression.estimator import PPDRegressor
+from ppd_icl.solvers.chunks import map_chunks
 from ppd_icl.tasks import Context
 from ppd_icl.transformer import head, shared
 
@@ -35,21 +36,16 @@ def _gap(answer: Any, truth: Any) -> float:
     return gap
 
 
-def _flops(construction: str, n: int, depth: NDArray) -> float:
+def _flops(folded: bool, n: int, depth: NDArray) -> float:
     """Of the matmuls that the answers needed; padding and idle slots do not count."""
-    if construction == "jacobi":  # Two for each query, and two for each doubling.
+    if folded:  # Two for each query, and two for each doubling.
         return 4 * n**2 * (len(depth) + n * math.log2(depth[0] - 2))
     return 2 * n**2 * float(np.sum(depth - 1))
 
 
 def _against_peers(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
-    posterior, units = fitted.posterior_, fitted.posterior_.units
-    problem = (
-        posterior.gps[0],
-        posterior.x,
-        posterior.y,
-        units.features(grid.to_numpy()),
-    )
+    table, units = fitted.fitted_, fitted.fitted_.units
+    problem = (table.gps[0], table.x, table.y, units.features(grid.to_numpy()))
 
     def ours(estimator: PPDRegressor) -> tuple[Any, Any]:
         mean, sd = estimator.predict(grid, return_std=True)
@@ -63,18 +59,10 @@ def _against_peers(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
         "conjugate_gradient": functools.partial(ours, fitted),
         "jacobi": functools.partial(ours, folded),
         "--exact": functools.partial(ours, closed_form),
-        "scikit-learn": peers.scikit_learn(*problem),
-        **{
-            k: getattr(peers, k)(*problem)
-            for k in ("tinygp", "gpytorch")
-            if peers.is_installed(k)
-        },
-    }
+    } | peers.installed(*problem)
     timed = timing.interleaved(jobs | {"matmul": timing.big_matmul()})
-    rate, reference = (
-        timing.MATMUL_FLOPS / timed.pop("matmul").seconds,
-        timed["scikit-learn"],
-    )
+    rate = timing.MATMUL_FLOPS / timed.pop("matmul").seconds
+    reference = timed["scikit-learn"]
     yield "float32 matmul", "rate", rate / 1e9, "GFLOP/s"
     for name, (seconds, compile_seconds, answer) in timed.items():
         yield name, "time", seconds, "s"
@@ -83,15 +71,15 @@ def _against_peers(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
         yield name, "worst gap to scikit-learn", _gap(answer, reference.result), "sd"
     for name, estimator in (("conjugate_gradient", fitted), ("jacobi", folded)):
         found = estimator.predict_distribution(grid)
-        flops = _flops(name, len(posterior.y), found.depth)
+        flops = _flops(estimator is folded, len(table.y), found.depth)
         yield name, "certified", found.certified.mean(), ""
         yield name, "mean depth", found.depth.mean(), "layers"
         yield name, "share of the matmul rate", flops / timed[name].seconds / rate, ""
 
 
 def _against_handwritten(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
-    posterior = fitted.posterior_
-    gp, context = jax.device_put((posterior.gps[0], Context(posterior.x, posterior.y)))
+    table = fitted.fitted_
+    gp, context = jax.device_put((table.gps[0], Context(table.x, table.y)))
     weights = constructions.conjugate_gradient(gp, _DEPTH)
     pattern, system = shared.encode(weights, context), exact.system(gp, context)
     layers = jax.jit(lambda *inputs: head.moments(shared.forward(*inputs)))
@@ -101,77 +89,49 @@ def _against_handwritten(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[R
             gp, system, context.x, context.y, q, _DEPTH - 2
         ),
     }
-    queries = posterior.units.features(grid.to_numpy()).astype(np.float32)
-    inputs = queries, len(posterior.y), sharding.mesh(jax.local_devices())
+    queries = table.units.features(grid.to_numpy()).astype(np.float32)
+    inputs = queries, len(table.y), sharding.mesh(jax.local_devices())
     timed = timing.interleaved(
         {k: functools.partial(map_chunks, f, *inputs) for k, f in solvers.items()}
     )
     work = f"shared evaluator, L = {_DEPTH}"
-    yield (
-        work,
-        "time / a hand-written solver's",
-        timed["shared"].seconds / timed["plain"].seconds,
-        "",
-    )
-    yield (
-        work,
-        "worst gap to it",
-        _gap(*((t.result.mean, t.result.sd) for t in timed.values())),
-        "sd",
-    )
+    ours, plain = timed.values()
+    yield work, "time / a hand-written solver's", ours.seconds / plain.seconds, ""
+    gap = _gap(*((t.result.mean, t.result.sd) for t in (ours, plain)))
+    yield work, "worst gap to it", gap, "sd"
 
 
 def _whole_command() -> Iterator[Row]:
     data, target = str(datasets.DATA / "sacramento.csv"), "price_per_sqft"
     with tempfile.TemporaryDirectory() as folder:
         ours, theirs = f"{folder}/ours.csv", f"{folder}/theirs.csv"
+        flags = f"--data={data}", f"--target={target}", "--grid=100", f"--output={ours}"
+        script = str(Path(__file__).with_name("sklearn_script.py"))
         commands = {
-            "ours": [
-                "-m",
-                "ppd_icl.launch.predict",
-                f"--data={data}",
-                f"--target={target}",
-                "--grid=100",
-                f"--output={ours}",
-            ],
-            "theirs": [
-                "-P",
-                str(Path(__file__).with_name("sklearn_script.py")),
-                data,
-                target,
-                theirs,
-            ],
+            "ours": [sys.executable, "-m", "ppd_icl.launch.predict", *flags],
+            "theirs": [sys.executable, "-P", script, data, target, theirs],
         }
         env = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}
         run = functools.partial(
             subprocess.run, check=True, capture_output=True, env=env
         )
         timed = timing.interleaved(
-            {
-                k: functools.partial(run, [sys.executable, *c])
-                for k, c in commands.items()
-            }
+            {k: functools.partial(run, c) for k, c in commands.items()}
         )
         gap = _gap(
             *(pd.read_csv(path)[["mean", "sd"]].to_numpy().T for path in (ours, theirs))
         )
     work = "whole command, fit included"
     yield work, "time", timed["ours"].seconds, "s"
-    yield (
-        work,
-        "time / a scikit-learn script's",
-        timed["ours"].seconds / timed["theirs"].seconds,
-        "",
-    )
+    ratio = timed["ours"].seconds / timed["theirs"].seconds
+    yield work, "time / a scikit-learn script's", ratio, ""
     yield work, "first run's extra time", timed["ours"].compile_seconds, "s"
     yield work, "worst gap to it", gap, "sd"
 
 
 def run() -> Iterator[Row]:
-    fitted, grid = (
-        PPDRegressor().fit(*datasets.sacramento()),
-        demo.sacramento_grid().table(),
-    )
+    fitted = PPDRegressor().fit(*datasets.sacramento())
+    grid = demo.sacramento_grid().table()
     yield from _against_peers(fitted, grid)
     yield from _against_handwritten(fitted, grid)
     yield from _whole_command()

@@ -6,8 +6,9 @@ import numpy as np
 from jax import Array
 from numpy.typing import DTypeLike, NDArray
 
-from ppd_icl import kernels
+from ppd_icl import kernels, limits
 from ppd_icl.kernels import GP
+from ppd_icl.options import Options
 
 # Up to this many rows float64 costs nothing that can be noticed.
 SMALL = 256
@@ -38,3 +39,16 @@ def amplification(gp: GP, x: NDArray, y: NDArray) -> float:
 def is_safe(dtype: DTypeLike, amplification: float, tolerance: float) -> bool:
     """Whether rounding takes at most a tenth of the tolerance, and of 1% of an sd."""
     return bool(np.finfo(dtype).eps * amplification <= min(tolerance, 0.01) / 10)  # type: ignore[arg-type]
+
+
+def choose(options: Options, n: int, amplification: float) -> np.dtype:
+    """float32 where it is safe and saves time."""
+    construction = options.construction
+    if construction.folds and not options.exact:  # P is rounded before it meets k.
+        amplification *= 10
+    single = (
+        n > SMALL
+        and is_safe(np.float32, amplification, options.tolerance)
+        and (options.depth or limits.MAX_DEPTH) <= construction.float32_depth
+    )
+    return np.dtype(np.float32 if single else np.float64)

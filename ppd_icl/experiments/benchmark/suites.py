@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from ppd_icl.benchmark import accuracy, predict, scale, train
 from ppd_icl.errors import require, require_choice
+from ppd_icl.experiments.benchmark import accuracy, predict, scale, train
 
 SUITES = {
     "predict": predict.run,

@@ -13,11 +13,12 @@ import tqdm
 
 from ppd_icl import files
 from ppd_icl.errors import require, warn
-from ppd_icl.regression import units, validation
+from ppd_icl.regression import validation
 from ppd_icl.regression.estimator import PPDRegressor
 from ppd_icl.regression.predictive import Predictive, describe_doubts
 from ppd_icl.tables import writing
 from ppd_icl.tables.queries import Batch, Grid, QueryFile
+from ppd_icl.units import on_globe
 
 BATCH = 16_384
 MAX_PLOTTED = 1_000_000
@@ -54,8 +55,7 @@ class Request:
         )
         require(
             not self.plot or queries.count() <= MAX_PLOTTED,
-            f"a plot takes at most {MAX_PLOTTED:,} queries; use fewer, or leave --plot "
-            "out",
+            f"a plot takes at most {MAX_PLOTTED:,} queries; use fewer, or no --plot",
         )
 
 
@@ -63,14 +63,10 @@ def describe_fit(fitted: PPDRegressor) -> None:
     def digits(values: object) -> str:
         return ",".join(f"{value:.6g}" for value in np.atleast_1d(values))  # type: ignore[call-overload]
 
-    logger.info(
-        f"{len(fitted.y_train_):,} rows; features: "
-        f"{', '.join(fitted.training_table()[0])}"
-    )
-    names = ("lengthscale", "amplitude", "noise", "prior_mean")
-    logger.info(
-        " ".join(f"{name}={digits(getattr(fitted, f'{name}_'))}" for name in names)
-    )
+    X, y = fitted.training_table()
+    logger.info(f"{len(y):,} rows; features: {', '.join(X)}")
+    values = fitted.fitted_.hyperparameters | {"prior_mean": fitted.prior_mean_}
+    logger.info(" ".join(f"{name}={digits(value)}" for name, value in values.items()))
     if fitted.mixture_ is not None:
         for row in fitted.mixture_.itertuples():
             logger.info(
@@ -88,9 +84,8 @@ def _results(
 ) -> pd.DataFrame:
     columns = {"mean": predictive.mean, "sd": predictive.sd}
     columns |= {f"q{_label(p)}": predictive.quantile(p) for p in request.quantiles}
-    columns |= {
-        f"p_exceeds_{_label(v)}": predictive.exceeds(v) for v in request.exceeds
-    }
+    for value in request.exceeds:
+        columns[f"p_exceeds_{_label(value)}"] = predictive.exceeds(value)
     if fitted.bins:
         columns["outside"] = predictive.outside
     if not fitted.exact:
@@ -99,10 +94,8 @@ def _results(
 
 
 def _probabilities(predictive: Predictive) -> pd.DataFrame:
-    names = [
-        f"({low!r}, {high!r}]"
-        for low, high in itertools.pairwise(predictive.edges.tolist())
-    ]
+    ends = itertools.pairwise(predictive.edges.tolist())
+    names = [f"({low!r}, {high!r}]" for low, high in ends]
     return pd.DataFrame(predictive.probabilities, columns=names)
 
 
@@ -110,28 +103,19 @@ def _answers(
     fitted: PPDRegressor, queries: QueryFile | Grid, progress: bool
 ) -> Iterator[tuple[Batch, np.ndarray, Predictive]]:
     """Each batch, which of its rows can be answered, and the answers to all rows."""
-    posterior = fitted.posterior_
-    size = min(BATCH, max(256, 2**22 // ((fitted.bins or 1) * len(posterior.gps))))
-    pending: collections.deque[tuple[Batch, np.ndarray]] = collections.deque()
-
-    def features() -> Iterator[np.ndarray]:
+    units, settings = fitted.fitted_.units, len(fitted.fitted_.gps)
+    size = min(BATCH, max(256, 2**22 // ((fitted.bins or 1) * settings)))
+    bar = tqdm.tqdm(
+        total=queries.count(), unit="query", delay=0.5, disable=not progress
+    )
+    with bar:
         for batch in queries.batches(size):
             usable = np.isfinite(batch.x).all(1)
-            if lonlat := posterior.units.lonlat:
-                usable &= units.on_globe(batch.x, lonlat)
-            pending.append((batch, usable))
+            if units.lonlat:
+                usable &= on_globe(batch.x, units.lonlat)
             # A row that cannot be answered keeps its place behind a stand-in.
-            yield np.where(usable[:, None], batch.x, fitted.X_train_[0])
-
-    with tqdm.tqdm(
-        total=queries.count(),
-        unit="query",
-        unit_scale=len(posterior.gps) > 1,
-        delay=0.5,
-        disable=not progress,
-    ) as bar:
-        for predictive in posterior.stream(features(), bar.update):
-            yield *pending.popleft(), predictive
+            x = np.where(usable[:, None], batch.x, fitted.X_train_[0])
+            yield batch, usable, fitted.fitted_.predict(x, bar.update)
 
 
 def _placed(table: pd.DataFrame, usable: np.ndarray) -> pd.DataFrame:
@@ -146,47 +130,34 @@ def write_predictions(
 ) -> None:
     """Memory does not grow with the queries, except for those kept to be plotted."""
     request.check(fitted, queries)
-    doubts, depths, plotted, skipped = (
-        collections.Counter[str](),
-        collections.Counter[tuple](),
-        [],
-        0,
-    )
+    doubts, depths = collections.Counter[str](), collections.Counter[tuple]()
+    plotted, skipped = [], 0
     with contextlib.ExitStack() as stack:
-        output = stack.enter_context(writing.destination(request.output))
-        if request.probabilities:
-            bins_output = stack.enter_context(
-                writing.destination(request.probabilities)
-            )
-        for index, (batch, usable, predictive) in enumerate(
-            _answers(fitted, queries, progress)
-        ):
-            results = _placed(_results(predictive, fitted, request), usable)
-            writing.append(writing.beside(batch.columns, results), output, index == 0)
-            if request.probabilities:
-                table = _placed(_probabilities(predictive), usable)
-                writing.append(
-                    writing.beside(batch.columns, table), bins_output, index == 0
-                )
+        tables: list = [(request.output, lambda p: _results(p, fitted, request))]
+        tables += [(request.probabilities, _probabilities)] * bool(
+            request.probabilities
+        )
+        outputs = [(stack.enter_context(writing.destination(p)), f) for p, f in tables]
+        answers = _answers(fitted, queries, progress)
+        for index, (batch, usable, predictive) in enumerate(answers):
+            for file, tabulate in outputs:
+                table = _placed(tabulate(predictive), usable)
+                writing.append(writing.beside(batch.columns, table), file, index == 0)
             if request.plot:
                 summary = _placed(predictive.summary(), usable)
                 plotted.append((batch.x, summary.assign(observed=batch.observed)))
             doubts += predictive.doubts(usable)
-            depths.update(
-                zip(predictive.depth[usable], predictive.layers[usable], strict=True)
-            )
+            counts = predictive.depth[usable], predictive.layers[usable]
+            depths.update(zip(*counts, strict=True))
             skipped += int(np.sum(~usable))
         if request.plot:
             xs, summaries = zip(*plotted, strict=True)
-            _plot(
-                fitted, np.vstack(xs), pd.concat(summaries), queries.shape, request.plot
-            )
+            x, summary = np.vstack(xs), pd.concat(summaries)
+            _plot(fitted, x, summary, queries.shape, request.plot)
 
     if depths and not fitted.exact:
         (low, low_layers), (high, high_layers) = min(depths), max(depths)
-        mean = (
-            sum(depth * count for (depth, _), count in depths.items()) / depths.total()
-        )
+        mean = np.average([depth for depth, _ in depths], weights=[*depths.values()])
         logger.info(
             f"depth {low} to {high} kernel-attention layers (mean {mean:.1f}); "
             f"{low_layers} to {high_layers} layers in all"

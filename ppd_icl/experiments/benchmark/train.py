@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppd_icl import evaluation, sharding
-from ppd_icl.benchmark import handwritten, timing
-from ppd_icl.benchmark.timing import Row
+from ppd_icl import sharding
+from ppd_icl.evaluation import scores
+from ppd_icl.experiments.benchmark import handwritten, timing
+from ppd_icl.experiments.benchmark.timing import Row
 from ppd_icl.training import loop
 from ppd_icl.training import step as steps
 from ppd_icl.training.config import Config, configure
@@ -29,11 +30,9 @@ def _stepper(config: Config) -> Any:
 def _one_step(n: int) -> Iterator[Row]:
     config = configure(n_min=n, n_max=n, step=1.0, batch=max(4, jax.device_count()))
     tasks, depth = config.architecture.tasks, config.architecture.depth
-    gp, mesh, sizes = (
-        tasks.typical_gp(),
-        sharding.mesh(),
-        np.full(config.batch, n, np.int32),
-    )
+    gp = tasks.typical_gp()
+    mesh = sharding.mesh()
+    sizes = np.full(config.batch, n, np.int32)
     params = handwritten.richardson_params(gp, depth)
     state = handwritten.OPTIMIZER.init(params)
 
@@ -51,12 +50,8 @@ def _one_step(n: int) -> Iterator[Row]:
     flops = 6 * config.batch * (depth - 1) * n**2 * (config.queries + 2 + tasks.d + 2)
     rate = timing.MATMUL_FLOPS / timed["matmul"].seconds
     yield work, "time", ours.seconds, "s"
-    yield (
-        work,
-        "time / a hand-written step's",
-        ours.seconds / timed["plain"].seconds,
-        "",
-    )
+    ratio = ours.seconds / timed["plain"].seconds
+    yield work, "time / a hand-written step's", ratio, ""
     yield work, "share of the matmul rate", flops / ours.seconds / rate, ""
     yield work, "first run's extra time", ours.compile_seconds, "s"
 
@@ -64,10 +59,8 @@ def _one_step(n: int) -> Iterator[Row]:
 def _time_to_accuracy() -> Iterator[Row]:
     config, paper = configure(batch=max(4, jax.device_count())), configure("paper")
     cold, _ = timing.once(lambda: loop.train(config))
-    step, sizes = (
-        _stepper(paper),
-        {steps.context_sizes(paper, i)[1]: i for i in range(32)},
-    )
+    step = _stepper(paper)
+    sizes = {steps.context_sizes(paper, i)[1]: i for i in range(32)}
     timed = timing.interleaved(
         {"fast": lambda: loop.train(config)}
         | {str(k): functools.partial(step, i) for k, i in sizes.items()},
@@ -82,14 +75,10 @@ def _time_to_accuracy() -> Iterator[Row]:
     yield work, "the paper preset, scaled up from single steps", slow, "s"
     yield work, "the paper preset's time / ours", slow / timed["fast"].seconds, ""
     yield work, "the same, compilation included", slow / cold, ""
-    table = evaluation.evaluate(timed["fast"].result.model, list(PUBLISHED))
+    table = scores.evaluate(timed["fast"].result.model, list(PUBLISHED))
     for row in table[table.metric == "log_binned_tv"].to_dict("records"):
-        yield (
-            work,
-            f"log TV at n = {row['n']} (published {PUBLISHED[row['n']]})",
-            row["value"],
-            "",
-        )
+        n = row["n"]
+        yield work, f"log TV at n = {n} (published {PUBLISHED[n]})", row["value"], ""
 
 
 def run() -> Iterator[Row]:

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from ppd_icl import limits
 from ppd_icl.errors import require, warn
 from ppd_icl.files import PathLike
-from ppd_icl.regression import limits
-from ppd_icl.regression.units import is_constant
 from ppd_icl.tables import numbers
 from ppd_icl.tables.source import Source, fold, open_table
+from ppd_icl.units import is_constant
 
 _IDENTIFIER = re.compile(
     r"|#|unnamed.*|(.*[ _.])?id"
@@ -48,12 +48,10 @@ def _choose_features(
         values = values[~np.isnan(values)]
         if len(cells) > 1 and is_constant(values):
             reasons[i] = "constant"
+        elif len(cells) > 1 and _is_row_number(name, values):
+            reasons[i] = "row numbers"
         else:
-            reasons[i] = (
-                "row numbers"
-                if len(cells) > 1 and _is_row_number(name, values)
-                else None
-            )
+            reasons[i] = None
     chosen = [i for i, reason in reasons.items() if reason is None]
     if not chosen:
         # A lone counter or constant is all that the user can have meant.
@@ -103,14 +101,11 @@ def read_training(
     assert cells is not None
     is_whole = len(cells) < 2 * limits.MAX_ROWS
     cells = cells[(cells != "").any(axis=1)]
-    limits.check_table(
-        len(cells) if is_whole else 2 * limits.MAX_ROWS, len(features or ())
-    )
+    rows = len(cells) if is_whole else 2 * limits.MAX_ROWS
+    limits.check_table(rows, len(features or ()))
     _refuse_summary_row(source, cells)
-    parser, target_column = (
-        numbers.Parser(str(path), source.separator, decimal),
-        source.find(target),
-    )
+    parser = numbers.Parser(str(path), source.separator, decimal)
+    target_column = source.find(target)
     if features:
         chosen = [source.find(name) for name in features]
     else:
@@ -142,10 +137,8 @@ def _complete_rows(table: pd.DataFrame, path: str) -> tuple[pd.DataFrame, pd.Ser
             f"values and are left out ({where})"
         )
     for name, values in complete.items():
-        if (
-            values.min() in _CODES
-            and values[values > values.min()].min() > values.min() / 2
-        ):
+        least = values.min()
+        if least in _CODES and values[values > least].min() > least / 2:
             warn(
                 f"{values.min():g} in {name!r} is used as a number; if it marks a "
                 "missing value, leave those cells empty"

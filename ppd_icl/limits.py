@@ -1,12 +1,15 @@
 """What is refused for its size, before the memory is taken."""
 
-import os
 from pathlib import Path
+
+import psutil
 
 from ppd_icl.errors import require
 
 MAX_ROWS = 40_000
 MAX_BINS = 16_384
+MAX_DEPTH = 4096
+MAX_SETTINGS = 100
 MAX_FEATURES = 500
 
 
@@ -23,17 +26,15 @@ def check_table(rows: int, features: int) -> None:
 
 
 def memory_bytes() -> float:
-    """The host's memory, or its container's if that is less; inf if unknown."""
-    sizes = [float("inf")]
-    if hasattr(os, "sysconf"):
-        sizes.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    """The host's memory, or its container's if that is less."""
+    sizes = [psutil.virtual_memory().total]
     container = Path("/sys/fs/cgroup/memory.max")
     if container.exists() and (text := container.read_text().strip()).isdecimal():
         sizes.append(int(text))
     return min(sizes)
 
 
-def check_memory(rows: int, itemsize: int, matrices: int) -> None:
+def check_memory(rows: int, itemsize: int, matrices: float) -> None:
     needed, available = matrices * itemsize * rows**2, 0.9 * memory_bytes()
     require(
         needed <= available,

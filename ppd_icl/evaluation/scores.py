@@ -10,16 +10,17 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from ppd_icl import bins, metrics
+from ppd_icl import bins
 from ppd_icl.distributions import Mixture, Normal
 from ppd_icl.errors import require
+from ppd_icl.evaluation import metrics
 from ppd_icl.gp import exact, priors
 from ppd_icl.models.model import Model, predict
 from ppd_icl.tasks import Task
 from ppd_icl.transformer import head
 
-# A PFN gives log probabilities; every other model a distribution to cut into bins.
-Answers = Normal | Mixture | Array
+# A distribution that is yet to be cut into bins, or a PFN's log probabilities.
+Unbinned = Normal | Mixture | Array
 
 MAX_N = 16_384
 
@@ -34,9 +35,8 @@ def _draw(
 ) -> Task:
     def one(key: Array, n: Array) -> Task:
         task = tasks.sample(key, size, queries, n)
-        if tasks.prior != "mixture":
+        if (settings := tasks.settings()) is None:
             return task
-        settings = priors.mixture_settings(tasks.d)
         truth = exact.mixture_posterior(settings, task.context, task.queries)
         return dataclasses.replace(task, truth=truth)  # type: ignore[arg-type]
 
@@ -69,10 +69,10 @@ def draw(
 
 
 @jax.jit
-def predict_batch(model: Model, batch: Task) -> Answers:
+def predict_batch(model: Model, batch: Task) -> Unbinned:
     """The answers before any binning that can be left until later."""
 
-    def one(task: Task) -> Answers:
+    def one(task: Task) -> Unbinned:
         binned, continuous = predict(model, task.context, task.queries)
         return binned.log_probabilities if continuous is None else continuous
 
@@ -80,7 +80,7 @@ def predict_batch(model: Model, batch: Task) -> Answers:
 
 
 @jax.jit
-def _binned(answers: Answers, edges: Array) -> tuple[bins.Binned, Array]:
+def _binned(answers: Unbinned, edges: Array) -> tuple[bins.Binned, Array]:
     if not isinstance(answers, Normal | Mixture):
         return bins.Binned(edges, answers), jnp.isfinite(answers.sum(-1))
     binned = head.bin_head(answers, edges)
@@ -92,7 +92,7 @@ def score(model: Model, batch: Task) -> pd.DataFrame:
     return summarize(predict_batch(model, batch), model.edges, batch)
 
 
-def summarize(answers: Answers, edges: Array, batch: Task) -> pd.DataFrame:
+def summarize(answers: Unbinned, edges: Array, batch: Task) -> pd.DataFrame:
     """The columns `metric`, `value` and `stderr`.
 
     `invalid` is the share of answers that diverged or have a variance ≤ 0. They

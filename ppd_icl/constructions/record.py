@@ -1,0 +1,66 @@
+"""What a construction is, and what it can do. Nothing asks what it is called."""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ppd_icl.kernels import GP
+from ppd_icl.transformer.weights import Transformer
+
+Build = Callable[..., Transformer]
+Declared = TypeVar("Declared", bound=Build)
+
+
+@dataclasses.dataclass(frozen=True)
+class Construction:
+    """A function `(gp, depth) -> Transformer`, and what `declare` said of it."""
+
+    build: Build
+    calibrated: bool = False
+    can_stop: bool = False
+    mixes: bool = False
+    trainable: bool = True
+    start: Callable[[GP, int, bool], dict[str, Any]] | None = None
+    tuned: Build | None = None
+    stable_step: float = math.inf
+    float32_depth: float = math.inf
+    folds: bool = False
+
+    @classmethod
+    def of(cls, build: Build) -> "Construction":
+        return cls(build, **getattr(build, "declared", {}))
+
+    @property
+    def least_depth(self) -> int:
+        return 3 if self.calibrated or self.mixes else 2
+
+    def takes(self, keyword: str) -> bool:
+        return keyword in inspect.signature(self.build).parameters
+
+
+def declare(**facts: Any) -> Callable[[Declared], Declared]:
+    """A decorator that says what a construction `(gp, depth) -> Transformer` is.
+
+    Args:
+      calibrated: it returns what `calibrated` makes. Its answers then certify
+        themselves, and it can train under the `pinsker` loss.
+      can_stop: it is calibrated, its steps are all alike, and they keep k − Aa in
+        the channel `r`. Each query then stops by itself.
+      mixes: it is one head of a mixture, as `mixture_head` is.
+      trainable: False if its gradients cannot be trusted.
+      start: `(gp, depth, per_layer) -> {keyword: array}`, the arguments that training
+        moves. `per_layer` says that each layer may have feature scales of its own.
+      tuned: the function that takes those arguments, if not the construction itself.
+      stable_step: it diverges once `step` times A's top eigenvalue reaches this.
+      float32_depth: beyond this depth it needs float64.
+      folds: it is Jacobi iteration, whose steps fold into one matrix.
+    """
+
+    def attach(build: Declared) -> Declared:
+        Construction(build, **facts)  # Refuses an unknown fact.
+        build.declared = facts  # type: ignore[attr-defined]
+        return build
+
+    return attach

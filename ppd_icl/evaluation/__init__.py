@@ -1,0 +1,1 @@
+"""How good a model is: metrics on fresh tasks, and probes of its layers."""

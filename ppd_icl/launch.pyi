@@ -1,0 +1,4 @@
+# setup.cfg installs launch/ as this module. In a checkout, this tells type checkers so.
+from launch import cli as cli
+from launch import model_flags as model_flags
+from launch import table_flags as table_flags

@@ -1,0 +1,108 @@
+"""The families whose weights a construction writes down."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, cast
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from ppd_icl.constructions import mixture
+from ppd_icl.constructions.record import Construction
+from ppd_icl.distributions import Normal, mix
+from ppd_icl.errors import require
+from ppd_icl.gp import priors
+from ppd_icl.models import parameterizations
+from ppd_icl.models.family import Family, HeadOutput
+from ppd_icl.tasks import Context
+from ppd_icl.transformer import head, shared
+from ppd_icl.transformer.weights import Transformer
+
+if TYPE_CHECKING:
+    from ppd_icl.models.architecture import Architecture
+    from ppd_icl.models.model import Model
+
+
+def _has_free_readout(model: "Model", weights: Transformer) -> bool:
+    """Otherwise τ is left as it is: a floor or a scale would undo its calibration."""
+    return not (model.architecture.is_fixed or weights.is_readout_frozen)
+
+
+def _head(model: "Model", weights: Transformer) -> nn.Module | None:
+    if model.architecture.head == "mlp":
+        return head.MLPHead()
+    scaled = model.architecture.head == "formula" and _has_free_readout(model, weights)
+    return head.FormulaHead() if scaled else None
+
+
+class Explicit(Family):
+    """One transformer, and a head on its two moments."""
+
+    construction: Construction
+    is_normal = True
+
+    def __init__(self, construction: Construction) -> None:
+        self.construction = construction
+
+    def check(self, architecture: "Architecture") -> None:
+        depth, least = architecture.depth, self.construction.least_depth
+        require(depth >= least, f"depth is {depth}; use at least {least}")
+
+    def weights(self, model: "Model") -> Transformer:
+        return parameterizations.build(self.construction, model)
+
+    def init(self, model: "Model", key: Array) -> dict[str, Any]:
+        params = parameterizations.init(self.construction, model, key)
+        if module := _head(model, dataclasses.replace(model, params=params).weights):
+            params["head"] = module.init(key, Normal(jnp.zeros(1), jnp.ones(1)))[
+                "params"
+            ]
+        return params
+
+    def apply(
+        self, model: "Model", context: Context, queries: Array, remat: bool
+    ) -> HeadOutput:
+        weights = model.weights
+        normal = head.moments(shared.forward(weights, context, queries, remat=remat))
+        if _has_free_readout(model, weights):
+            is_bounded = model.architecture.head == "bounded"
+            share, sharpness = (1, 10) if is_bounded else (0.5, 2)
+            floor = share * model.gp.noise**2
+            normal = Normal(
+                normal.mean, head.smooth_max(normal.variance, floor, sharpness)
+            )
+        if module := _head(model, weights):
+            normal = cast(
+                Normal, module.apply({"params": model.params["head"]}, normal)
+            )
+        return HeadOutput(head.bin_head(normal, model.edges), normal)
+
+    def activations(self, model: "Model", context: Context, queries: Array) -> Array:
+        history = shared.trace(model.weights, context, queries)
+        return jnp.stack([channel[..., -1] for channel in history.values()], -1)
+
+
+class Mixed(Explicit):
+    """One head for each setting on the prior's grid."""
+
+    is_normal = False
+
+    def check(self, architecture: "Architecture") -> None:
+        super().check(architecture)
+        require(
+            architecture.tasks.prior_function in priors.GRIDS,
+            "the mixture construction needs settings to mix; use prior=mixture",
+        )
+
+    def weights(self, model: "Model") -> Transformer:
+        """One lane of one head: all have this structure."""
+        return self.construction.build(model.gp, model.architecture.depth, 1.0)
+
+    def apply(
+        self, model: "Model", context: Context, queries: Array, remat: bool
+    ) -> HeadOutput:
+        settings, depth = model.architecture.tasks.settings(), model.architecture.depth
+        assert settings is not None
+        build = self.construction.build
+        mixed = mix(*mixture.heads(settings, depth, context, queries, build=build))
+        return HeadOutput(head.bin_head(mixed, model.edges), mixed)

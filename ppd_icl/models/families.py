@@ -1,0 +1,17 @@
+"""The table of model families."""
+
+from ppd_icl import constructions
+from ppd_icl.constructions.record import Build
+from ppd_icl.models.explicit import Explicit, Mixed
+from ppd_icl.models.family import Family
+from ppd_icl.models.pfn import Standard
+
+FAMILIES: dict[str | Build, Family] = {"pfn": Standard()}
+
+
+def get(name: str | Build) -> Family:
+    """The family of that name, or the one that runs that construction."""
+    if name in FAMILIES:
+        return FAMILIES[name]
+    construction = constructions.get(name)
+    return (Mixed if construction.mixes else Explicit)(construction)
