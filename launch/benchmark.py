@@ -17,7 +17,10 @@ from ppd_icl.launch import cli
 
 @dataclasses.dataclass(frozen=True)
 class Flags(cli.OutputFlags):
-    suite: list[str] = cli.flag("predict,train,scale,accuracy", "The suites to run.")
+    suite: list[str] = cli.flag(
+        "predict,train,scale,accuracy",
+        "The suites to run. One more, certificate, searches for false certificates.",
+    )
 
 
 def command(flags: Flags) -> None:

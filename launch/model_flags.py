@@ -22,8 +22,8 @@ class ModelFlags(cli.Flags):
     noise: float | None = cli.flag(None, "Replaces the prior's noise sd.")
     construction: str | None = cli.flag(
         None,
-        "richardson, momentum, jacobi, conjugate_gradient, mixture, pfn, or "
-        "module:function.",
+        "richardson, momentum, jacobi, conjugate_gradient, newton_schulz, mixture, "
+        "pfn, or module:function.",
     )
     depth: int = cli.flag(32, "L, the number of kernel-attention layers.")
     bins: int = cli.flag(256, "C, the number of bins.")

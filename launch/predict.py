@@ -33,6 +33,10 @@ class Flags(cli.OutputFlags, table_flags.EstimatorFlags, table_flags.DataFlags):
     exceeds: tuple[float, ...] | None = cli.flag(
         None, "Values V, for columns with P(y > V)."
     )
+    draws: int | None = cli.flag(
+        None, "Add this many columns, each a joint draw of all the queries."
+    )
+    seed: int = cli.flag(0, "Of the draws.")
     probabilities: str | None = cli.flag(
         None, "CSV file for each query's bin probabilities. Needs --bins."
     )
@@ -60,7 +64,8 @@ def command(flags: Flags) -> None:
     from ppd_icl.tables.queries import Grid, QueryFile
 
     written = flags.output, flags.probabilities, flags.plot
-    request = reports.Request(*written, flags.quantiles, flags.exceeds or ())
+    columns = flags.quantiles, flags.exceeds or (), flags.draws
+    request = reports.Request(*written, *columns, flags.seed)
     arguments = flags.arguments()
     if flags.model:
         estimator = PPDRegressor.load(flags.model, **arguments)

@@ -59,13 +59,13 @@ class EstimatorFlags(cli.Flags):
         False, "Two features are longitude and latitude; their lengthscale is in km."
     )
     construction: str = cli.flag(
-        "conjugate_gradient",
-        "conjugate_gradient, momentum, richardson, mixture, module:function, or "
-        "jacobi, the fastest when queries far outnumber rows.",
+        "auto",
+        "auto, newton_schulz, conjugate_gradient, momentum, richardson, jacobi, "
+        "mixture, or module:function. auto chooses between the first two, and takes "
+        "the second at a given --depth.",
     )
     depth: str = cli.flag(
-        "auto",
-        "Kernel-attention layers, or auto to stop each query once it is certified.",
+        "auto", "Kernel-attention layers, or auto for as many as certify the answer."
     )
     tolerance: float = cli.flag(
         0.01, "On the mean's error in sd, and on the variance's relative error."

@@ -3,6 +3,7 @@ from .bins import Binned as Binned
 from .constructions import conjugate_gradient as conjugate_gradient
 from .constructions import jacobi as jacobi
 from .constructions import momentum as momentum
+from .constructions import newton_schulz as newton_schulz
 from .constructions import richardson as richardson
 from .constructions.readout import calibrated as calibrated
 from .constructions.record import declare as declare

@@ -6,7 +6,7 @@ take the data. A bound that needs no data holds for every placing of the n rows,
 so it does not depend on the lengthscale.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import numpy as np
@@ -145,6 +145,41 @@ def conjugate_gradient_errors(
     root = np.sqrt(eigenvalues.condition)
     factor = 2 * ((root - 1) / (root + 1)) ** (np.asarray(depth) - 2)
     return _calibrated_errors(np.minimum(factor, 1), k, fit)
+
+
+def newton_schulz_step(low: Any) -> tuple[Any, Any]:
+    """For a spectrum from `low` to 1: its lower end after a step, and that step's gain.
+
+    The gain takes both ends to the same value, about 6.75 `low` while that is small.
+    """
+    gain = 3 / (1 + low**0.5 + low)
+    return gain * low * (3 - gain * low) ** 2 / 4, gain
+
+
+def newton_schulz_errors(
+    depth: int, eigenvalues: Spectrum, k: ArrayLike, fit: float
+) -> MomentErrors:
+    """For `newton_schulz` in one span, with gains made for this spectrum of D⁻¹A."""
+    low = 1 / eigenvalues.condition
+    for _ in range(depth - 2):
+        low = min(newton_schulz_step(low)[0], 1)
+    return MomentErrors(np.sqrt(k) * fit * (1 - low), np.multiply(k, 1 - low))
+
+
+def newton_schulz_depth(eigenvalues: Spectrum, reduction: float) -> int:
+    """The least depth at which ‖I − M‖ ≤ `reduction`. It grows like log n."""
+    require(0 < reduction < 1, "the reduction must lie between 0 and 1")
+    require(
+        0 < eigenvalues.low <= eigenvalues.high < np.inf,
+        "the spectrum must be positive and finite",
+    )
+    low, gap = 1 / eigenvalues.condition, 1 - 1 / eigenvalues.condition
+    depth = 2
+    while gap > reduction or depth < 3:
+        # Near 1 the gap is followed by its own bound, which keeps its digits.
+        low, depth = newton_schulz_step(low)[0], depth + 1
+        gap = 1 - low if gap > 1e-4 else gap**2 / 5
+    return depth
 
 
 def total_variation(

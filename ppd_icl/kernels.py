@@ -138,7 +138,10 @@ class GP:
         scales = self.scales[None]
         return self.amplitude**2 * self.kernel(x * scales, y * scales)
 
+    def latent_variance(self, x: Array) -> Array:
+        """The prior variance of f at each row, k**."""
+        return self.amplitude**2 * diagonal(self.kernel, x * self.scales[None])
+
     def variance(self, x: Array) -> Array:
         """The prior variance of y at each row, k** + σ²."""
-        latent = self.amplitude**2 * diagonal(self.kernel, x * self.scales[None])
-        return latent + self.noise**2
+        return self.latent_variance(x) + self.noise**2

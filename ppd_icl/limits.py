@@ -9,6 +9,8 @@ from ppd_icl.errors import require
 MAX_ROWS = 40_000
 MAX_BINS = 16_384
 MAX_DEPTH = 4096
+MAX_JOINT = 5_000
+MAX_DRAWS = 10_000
 MAX_SETTINGS = 100
 MAX_FEATURES = 500
 
@@ -34,11 +36,21 @@ def memory_bytes() -> float:
     return min(sizes)
 
 
-def check_memory(rows: int, itemsize: int, matrices: float) -> None:
-    needed, available = matrices * itemsize * rows**2, 0.9 * memory_bytes()
+def check_memory(rows: int, needed: float) -> float:
+    """Refuses rows that need more bytes than there are; returns how many there are."""
+    available = 0.9 * memory_bytes()
     require(
         needed <= available,
         f"{rows:,} rows need {needed / 2**30:.1f} GiB, and this machine has "
         f"{available / 2**30:.1f}; take a random sample of at most "
         f"{min(rows * (available / needed) ** 0.5, rows):,.0f} rows",
+    )
+    return available
+
+
+def check_joint(queries: int) -> None:
+    require(
+        queries <= MAX_JOINT,
+        f"covariances and joint draws take at most {MAX_JOINT:,} queries, since they "
+        "need a matrix over all pairs; use fewer, or a coarser grid",
     )

@@ -18,7 +18,11 @@ from ppd_icl.transformer.weights import Transformer
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """Names are resolved, numbers are checked, and a depth of None is automatic."""
+    """Names are resolved, numbers are checked, and a depth of None is automatic.
+
+    Attributes:
+      fallback: under `auto`, the construction for rows that the first does not suit.
+    """
 
     kernel: kernels.Kernel
     lengthscale: NDArray | None
@@ -26,6 +30,7 @@ class Options:
     noise: float | None
     prior_mean: float | None
     construction: Construction
+    fallback: Construction | None
     depth: int | None
     tolerance: float
     dtype: np.dtype | None
@@ -73,6 +78,23 @@ class Options:
         step = {} if self.step is None else {"step": self.step}
         return step if self.normalize else step | {"normalize": False}
 
+    def check_joint(self) -> None:
+        """Refuses covariances and joint draws where there are none."""
+        construction = self.construction
+        lacking = {
+            "bins": self.bins,
+            "the mixture": construction.mixes,
+            "a checkpoint": self.model,
+            "this construction": not (
+                self.exact or construction.calibrated or construction.whitens
+            ),
+        }
+        for name, lacks in lacking.items():
+            require(
+                not lacks,
+                f"covariances and joint draws do not work with {name}; leave that out",
+            )
+
     def weights(self, gp: GP, depth: int) -> Transformer:
         return self.construction.build(gp, depth, **self._keywords)
 
@@ -86,7 +108,7 @@ class Arguments:
     amplitude: float | None = None
     noise: float | None = None
     prior_mean: float | None = None
-    construction: Any = "conjugate_gradient"
+    construction: Any = "auto"
     depth: int | str = "auto"
     tolerance: float = 0.01
     precision: str = "auto"
@@ -107,7 +129,7 @@ class Arguments:
         require_choice("precision", self.precision, ("auto", "float32", "float64"))
         require_choice("transform", self.target_transform or "none", ("none", "log"))
         require(self.tolerance is not None, "tolerance is None; give a number")
-        construction, model = constructions.get(self.construction), self._model()
+        (construction, fallback), model = self._constructions(), self._model()
         depths = construction.least_depth, 16 * limits.MAX_DEPTH, "auto"
         return Options(
             kernel=model.gp.kernel if model else kernels.get(self.kernel),
@@ -116,6 +138,7 @@ class Arguments:
             noise=self._numbers("noise"),
             prior_mean=self._numbers("prior_mean", signed=True),
             construction=construction,
+            fallback=fallback,
             depth=self._count("depth", *depths),
             tolerance=self._numbers("tolerance"),
             dtype=None if self.precision == "auto" else np.dtype(self.precision),
@@ -132,6 +155,18 @@ class Arguments:
             mixture_noises=self._numbers("mixture_noises", many=True),
             max_fit_rows=self._count("max_fit_rows", 2, np.inf),
         )
+
+    def _constructions(self) -> tuple[Construction, Construction | None]:
+        """The one to try first, and any to fall back on."""
+        iterative = Construction.of(constructions.conjugate_gradient)
+        if self.construction != "auto":
+            chosen = constructions.get(self.construction)
+            if chosen.limit and self.depth == "auto":
+                return Construction.of(chosen.limit), None
+            return chosen, None
+        if self.depth != "auto" or self.checkpoint is not None or self.exact:
+            return iterative, None
+        return Construction.of(constructions.newton_schulz), iterative
 
     def _numbers(self, name: str, many: bool = False, signed: bool = False) -> Any:
         if (value := getattr(self, name)) is None:
@@ -163,14 +198,15 @@ class Arguments:
         if (model := self.checkpoint) is None:
             return None
         require(
-            constructions.get(self.construction).build
-            is constructions.conjugate_gradient
+            self._constructions()[0].build is constructions.conjugate_gradient
             and (self.depth, self.exact) == ("auto", False),
             "a checkpoint has its own layers; leave out construction, depth and exact",
         )
         model = model if isinstance(model, Model) else load_model(model)
         require(
-            model.architecture.family.is_normal and not model.architecture.softmax,
+            model.architecture.family.is_normal
+            and model.architecture.family.construction
+            and not model.architecture.softmax,
             "this checkpoint works on its own prior only; use `evaluate`, or train "
             "richardson or momentum with kernel attention",
         )

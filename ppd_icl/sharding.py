@@ -37,11 +37,15 @@ def split(tree: Any, over: Mesh) -> Any:
     )
 
 
-def on_each_device(function: Callable[[jax.Array], Any], over: Mesh) -> Callable:
-    """Inside `jit`: each device applies `function` to its own rows, at its own pace."""
+def on_each_device(function: Callable[[Any, jax.Array], Any], over: Mesh) -> Callable:
+    """Inside `jit`: each device runs `function(common, its rows)`, at its own pace."""
     rows = PartitionSpec(AXIS)
     return jax.shard_map(
-        function, mesh=over, in_specs=rows, out_specs=rows, check_vma=False
+        function,
+        mesh=over,
+        in_specs=(PartitionSpec(), rows),
+        out_specs=rows,
+        check_vma=False,
     )
 
 

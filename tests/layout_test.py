@@ -64,11 +64,25 @@ def test_no_code_compares_the_name_of_a_construction_family_prior_or_kernel():
                 assert not words & names, f"{path}:{node.lineno}"
 
 
-@pytest.mark.parametrize("file", ["shared", "literal", "attention", "dense"])
+@pytest.mark.parametrize(
+    "file", ["shared", "literal", "attention", "dense", "cached", "checks", "triangle"]
+)
 def test_evaluators_name_no_channel_of_a_construction(file):
     tree = ast.parse((PACKAGE / f"transformer/{file}.py").read_text())
     strings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
-    assert not strings & {"kernel", "mean", "reduction", "variance", "a", "r", "p", "q"}
+    assert not strings & {
+        "kernel",
+        "mean",
+        "reduction",
+        "variance",
+        "a",
+        "r",
+        "p",
+        "q",
+        "z",
+        "m",
+        "w",
+    }
 
 
 def test_every_public_name_exists_is_typed_and_is_documented():

@@ -18,6 +18,7 @@ EXPECTED = json.loads((STORED / "answers.json").read_text())
 MORE = json.loads((STORED / "more-answers.json").read_text())
 MODELS = EXPECTED["models"] | MORE["models"]
 REGRESSORS = {"regressor-v1.json": EXPECTED["regressor"]} | MORE["regressors"]
+REGRESSORS |= json.loads((STORED / "answers-v2.json").read_text())["regressors"]
 X = np.float32([[0, 0.5], [1, -0.5], [-0.7, 0.2]])
 
 
@@ -48,7 +49,7 @@ def test_other_files_are_refused(tmp_path):
     with pytest.raises(ppd_icl.InputError, match="is not a ppd-icl model"):
         ppd_icl.load_model(STORED / "regressor-v1.json")
     later = json.loads((STORED / "regressor-v1.json").read_text()) | {
-        "format_version": 2
+        "format_version": 3
     }
     (tmp_path / "later.json").write_text(json.dumps(later))
     with pytest.raises(ppd_icl.InputError, match="upgrade"):

@@ -5,6 +5,7 @@ from ppd_icl.constructions.conjugate_gradient import conjugate_gradient
 from ppd_icl.constructions.jacobi import jacobi
 from ppd_icl.constructions.mixture import mixture_head
 from ppd_icl.constructions.momentum import momentum
+from ppd_icl.constructions.newton_schulz import newton_schulz
 from ppd_icl.constructions.record import Build, Construction
 from ppd_icl.constructions.richardson import richardson
 
@@ -13,6 +14,7 @@ CONSTRUCTIONS: dict[str, Build] = {
     "momentum": momentum,
     "jacobi": jacobi,
     "conjugate_gradient": conjugate_gradient,
+    "newton_schulz": newton_schulz,
     "mixture": mixture_head,
 }
 
@@ -20,3 +22,8 @@ CONSTRUCTIONS: dict[str, Build] = {
 def get(construction: str | Build) -> Construction:
     """The record of a name, of `module:function`, or of a function."""
     return Construction.of(naming.resolve(construction, CONSTRUCTIONS, "construction"))
+
+
+def name_of(construction: Construction) -> str:
+    names = {build: name for name, build in CONSTRUCTIONS.items()}
+    return names.get(construction.build) or naming.name_of(construction.build)

@@ -5,17 +5,19 @@ With r = k − Aa from the readout, and any b with residual g = y − Ab:
     0 ≤ τ_L − τ = rᵀA⁻¹r ≤ ‖r‖²/σ²        |μ_L − μ| ≤ |bᵀr| + ‖r‖‖g‖/σ²
 
 b comes from one run of conjugate gradients on y, shared by all queries. It enters
-the bounds only, never the answer. The bounds ignore rounding.
+the bounds only, never the answer. `rounding` adds its own share.
 """
 
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from ppd_icl.constructions import readout
+from ppd_icl.bounds import MomentErrors
+from ppd_icl.constructions import readout, rounding
 from ppd_icl.constructions.conjugate_gradient import step_layers
 from ppd_icl.kernels import GP
 from ppd_icl.tasks import Context
@@ -36,33 +38,39 @@ class Target(NamedTuple):
       added: sd² is this plus the variance of f. It is σ² for a label, and 0 for f.
     """
 
-    noise: Any
     tolerance: Any
     added: Any
+    rounding: rounding.Rounding
 
 
-def _relative_error(
-    target: Target, variance: Array, r: Array, context: Context
-) -> Array:
-    b, g, noise = context.extra["b"][None], context.extra["g"][None], target.noise
+def _unsolved(noise: Any, r: Array, context: Context) -> MomentErrors:
+    b, g = context.extra["b"][None], context.extra["g"][None]
     excess = inner(r, r, context) / noise**2
     shift = abs(inner(b, r, context)) + jnp.sqrt(excess * inner(g, g, context)) / noise
-    least = jnp.maximum(variance - excess, 0) + target.added
-    least = jnp.maximum(least, jnp.finfo(least.dtype).tiny)
-    return jnp.maximum(shift / jnp.sqrt(least), excess / least)[:, 0]
+    return MomentErrors(shift[:, 0], excess[:, 0])
 
 
-def certify(target: Target, variance: Array, state: State, context: Context) -> Array:
-    """A bound on both relative errors, from f's variance and the last state."""
-    return _relative_error(target, variance[:, None], state.context["r"], context)
+def certify(
+    target: Target, variance: Array, state: State, context: Context
+) -> MomentErrors:
+    """Bounds on both errors, from f's variance and a calibrated last state."""
+    unsolved = _unsolved(target.rounding.noise, state.context["r"], context)
+    rounded = target.rounding.errors(state.query["kernel"][:, 0], variance)
+    return jax.tree.map(jnp.add, unsolved, rounded)
 
 
 def _is_accurate(target: Target, state: State, context: Context) -> Array:
     z = state.context
-    reduction = inner(z["a"], z["kernel"] + z["r"], context)
-    variance = state.query["kernel"] - reduction
-    error = _relative_error(target, variance, z["r"], context)
-    return ~(error > MARGIN * target.tolerance)  # A NaN stops the query too.
+    variance = (state.query["kernel"] - inner(z["a"], z["kernel"] + z["r"], context))[
+        :, 0
+    ]
+    whole = certify(target, variance, state, context)
+    unsolved = _unsolved(target.rounding.noise, z["r"], context)
+    error, left = (
+        rounding.relative(e, variance, target.added) for e in (whole, unsolved)
+    )
+    # More steps do nothing against rounding. A NaN stops the query too.
+    return ~((error > MARGIN * target.tolerance) & (left > target.tolerance / 20))
 
 
 def _is_solved(threshold: Array, state: State, context: Context) -> Array:
@@ -106,3 +114,14 @@ def with_dual(
     _, state, steps = shared.forward(weights, context, context.x[:1], pattern)
     dual = {"b": state.context["a"][0], "g": state.context["r"][0]}
     return dataclasses.replace(context, extra=dual), steps[0]
+
+
+def target_for(gp: GP, context: Context, tolerance: Any, added: Any) -> Target:
+    """For a context from `with_dual`."""
+    b, g = context.extra["b"][None], context.extra["g"][None]
+    # yᵀA⁻¹y = bᵀ(y + g) + gᵀA⁻¹g.
+    fit = (
+        abs(inner(b, context.cleaned().y[None] + g, context))
+        + inner(g, g, context) / gp.noise**2
+    )
+    return Target(tolerance, added, rounding.measure(gp, context, jnp.sqrt(fit[0, 0])))

@@ -30,7 +30,9 @@ def residual_layer(gp: GP, of: str = "kernel") -> Layer:
 
 def solver_steps(depth: int) -> int:
     """Depth L leaves L − 2 steps between the first layer and the readout."""
-    require(depth >= 3, f"depth is {depth}; the calibrated readout needs at least 3")
+    require(
+        depth >= 3, f"depth is {depth}; the first layer and the readout need at least 3"
+    )
     return depth - 2
 
 

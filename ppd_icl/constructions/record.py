@@ -20,13 +20,14 @@ class Construction:
     build: Build
     calibrated: bool = False
     can_stop: bool = False
+    whitens: Callable[[float], int] | None = None
     mixes: bool = False
     trainable: bool = True
     start: Callable[[GP, int, bool], dict[str, Any]] | None = None
     tuned: Build | None = None
     stable_step: float = math.inf
     float32_depth: float = math.inf
-    folds: bool = False
+    limit: Build | None = None
 
     @classmethod
     def of(cls, build: Build) -> "Construction":
@@ -34,7 +35,7 @@ class Construction:
 
     @property
     def least_depth(self) -> int:
-        return 3 if self.calibrated or self.mixes else 2
+        return 3 if self.calibrated or self.whitens or self.mixes else 2
 
     def takes(self, keyword: str) -> bool:
         return keyword in inspect.signature(self.build).parameters
@@ -48,6 +49,8 @@ def declare(**facts: Any) -> Callable[[Declared], Declared]:
         themselves, and it can train under the `pinsker` loss.
       can_stop: it is calibrated, its steps are all alike, and they keep k − Aa in
         the channel `r`. Each query then stops by itself.
+      whitens: it takes `rows` and `span`, leaves ZᵀAZ ≈ I in `z`, and ends with
+        `newton_schulz`'s last block. The value maps a condition number to a depth.
       mixes: it is one head of a mixture, as `mixture_head` is.
       trainable: False if its gradients cannot be trusted.
       start: `(gp, depth, per_layer) -> {keyword: array}`, the arguments that training
@@ -55,7 +58,8 @@ def declare(**facts: Any) -> Callable[[Declared], Declared]:
       tuned: the function that takes those arguments, if not the construction itself.
       stable_step: it diverges once `step` times A's top eigenvalue reaches this.
       float32_depth: beyond this depth it needs float64.
-      folds: it is Jacobi iteration, whose steps fold into one matrix.
+      limit: a construction that reaches the same answer in far fewer layers. The
+        estimator runs that one when the depth is automatic.
     """
 
     def attach(build: Declared) -> Declared:

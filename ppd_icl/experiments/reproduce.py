@@ -14,6 +14,7 @@ from ppd_icl.errors import require, require_choice
 from ppd_icl.experiments import (
     catalog,
     comparison,
+    depth,
     figures,
     jobs,
     spatial,
@@ -90,6 +91,12 @@ def _steps(work: Work) -> list:
     return [_single(work.name, table, theory.draw_admissible_steps(table))]
 
 
+def _depth(work: Work) -> list:
+    sizes = (32, 64) if work.preset.is_quick else (32, 64, 128, 256, 512, 1024)
+    table = work.table(depth.needed, sizes, 2 if work.preset.is_quick else 4)
+    return [(work.name, table, depth.draw(table))]
+
+
 def _probes(work: Work) -> Any:
     table = work.table(studies.probe_table, work.sweeps, work.output)
     return "discovery_probes", table, studies.probe_maps(table)
@@ -132,6 +139,7 @@ PAPER = {
     "ablation": _curves(catalog.ablation, [_TV], figures.by_model),
 }
 STUDIES = {
+    "depth": Recipe(lambda work: [], _depth),
     "mixture": _curves(catalog.mixture, ["binned_tv", *_COVERAGE], studies.mixture),
     "shallow": _curves(catalog.shallow, [_TV, "coverage_90"], studies.shallow),
     "discovery": _curves(

@@ -35,6 +35,27 @@ def _head(model: "Model", weights: Transformer) -> nn.Module | None:
     return head.FormulaHead() if scaled else None
 
 
+def label(
+    model: "Model",
+    context: Context,
+    queries: Array,
+    encoded: Any = None,
+    remat: bool = False,
+) -> Normal:
+    """The forward pass and the head, before any bins."""
+    weights = model.weights
+    normal = head.moments(shared.forward(weights, context, queries, encoded, remat))
+    if _has_free_readout(model, weights):
+        share, sharpness = (1, 10) if model.architecture.head == "bounded" else (0.5, 2)
+        variance = head.smooth_max(
+            normal.variance, share * model.gp.noise**2, sharpness
+        )
+        normal = Normal(normal.mean, variance)
+    if module := _head(model, weights):
+        normal = cast(Normal, module.apply({"params": model.params["head"]}, normal))
+    return normal
+
+
 class Explicit(Family):
     """One transformer, and a head on its two moments."""
 
@@ -62,24 +83,12 @@ class Explicit(Family):
     def apply(
         self, model: "Model", context: Context, queries: Array, remat: bool
     ) -> HeadOutput:
-        weights = model.weights
-        normal = head.moments(shared.forward(weights, context, queries, remat=remat))
-        if _has_free_readout(model, weights):
-            is_bounded = model.architecture.head == "bounded"
-            share, sharpness = (1, 10) if is_bounded else (0.5, 2)
-            floor = share * model.gp.noise**2
-            normal = Normal(
-                normal.mean, head.smooth_max(normal.variance, floor, sharpness)
-            )
-        if module := _head(model, weights):
-            normal = cast(
-                Normal, module.apply({"params": model.params["head"]}, normal)
-            )
+        normal = label(model, context, queries, remat=remat)
         return HeadOutput(head.bin_head(normal, model.edges), normal)
 
     def activations(self, model: "Model", context: Context, queries: Array) -> Array:
         history = shared.trace(model.weights, context, queries)
-        return jnp.stack([channel[..., -1] for channel in history.values()], -1)
+        return jnp.stack([z[..., -1] for z in history.values() if z.ndim == 3], -1)
 
 
 class Mixed(Explicit):

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppd_icl.constructions.record import Construction
+from ppd_icl.errors import require
 from ppd_icl.transformer.weights import Block, Head, Layer, Transformer
 
 if TYPE_CHECKING:
@@ -71,6 +72,10 @@ def _free_weights(weights: Transformer) -> Arrays:
 
 def _filled(weights: Transformer) -> Transformer:
     """The same layers, with every entry of V, S and the readout present, at 0."""
+    require(
+        not weights.is_cached,
+        "dense cannot train cached weights; use parameterization=theory or learnable",
+    )
     unread, unwritten = set(), {"one", "is_query"}
     if weights.is_readout_frozen:
         # The solver must never read y, and the readout takes k and y on trust.

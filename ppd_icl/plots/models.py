@@ -15,9 +15,12 @@ from ppd_icl.transformer.weights import Transformer
 
 
 def matrices(weights: Transformer, layer: int) -> Figure:
-    """K, V, S and R of one layer, counted from 0: rows are written, columns read."""
-    names = dense.labels(weights, len(weights.scales))
-    chosen = dense.export(weights)[layer]
+    """K, V, S and R of one layer, counted from 0: rows are written, columns read.
+
+    A wide channel is shown by one of its places.
+    """
+    names = dense.labels(weights, len(weights.scales), 1)
+    chosen = dense.export(weights, n=1)[layer]
     figure, axes = panels(len(chosen.heads), 4, (3.6, 3.5))
     for row, one in zip(axes, chosen.heads, strict=True):
         shown = {"K": one.K, "V": one.V, "S": one.S, "R": chosen.R}
@@ -29,7 +32,7 @@ def matrices(weights: Transformer, layer: int) -> Figure:
                     j, i, f"{matrix[i, j]:.2g}", ha="center", va="center", fontsize=7
                 )
             ax.set_xticks(range(len(names)), names, rotation=90)
-            is_score = title == "K" and one.Q is None
+            is_score = title == "K" and (one.Q is None or one.is_dot)
             ax.set_yticks(
                 range(len(matrix)), ["score"] if is_score else names[: len(matrix)]
             )
@@ -82,8 +85,8 @@ def steps_and_scales(named: Mapping[str, Transformer]) -> Figure:
     """Layer by layer, each solver's largest entry of V, and its mean feature scale."""
     figure, [[left, right]] = panels(1, 2)
     for name, weights in named.items():
-        heads = [layer.heads[0] for layer in dense.export(weights)[1:]]
-        heads = [one for one in heads if one.Q is not None]
+        heads = [layer.heads[0] for layer in dense.export(weights, n=1)[1:]]
+        heads = [one for one in heads if one.Q is not None and not one.is_dot]
         left.semilogy([np.abs(one.V).max() for one in heads], ".-", label=name)
         right.plot([np.diag(one.K).mean() for one in heads], ".-")
     left.set(xlabel="solver layer", ylabel="step η")

@@ -8,11 +8,13 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ppd_icl import files
-from ppd_icl.errors import require, warn
+from ppd_icl import constructions, files
+from ppd_icl.errors import require
 from ppd_icl.options import Arguments
 from ppd_icl.regression import estimator_file, fitting
-from ppd_icl.regression.predictive import Predictive, describe_doubts
+from ppd_icl.regression.fitted import Fitted
+from ppd_icl.regression.joint import Joint, check_draws
+from ppd_icl.regression.predictive import Predictive, warn_of
 
 
 class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
@@ -27,10 +29,10 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
       amplitude: the function's prior sd.
       noise: the noise's sd.
       prior_mean: by default the target's average.
-      construction: `conjugate_gradient`, `momentum`, `richardson`, `mixture`, a
-        function `(gp, depth) -> Transformer`, or `jacobi`, which is the fastest
-        when queries far outnumber rows.
-      depth: kernel-attention layers, or `auto` to stop each query once certified.
+      construction: `auto`, `newton_schulz`, `conjugate_gradient`, `momentum`,
+        `richardson`, `jacobi`, `mixture`, or a function `(gp, depth) -> Transformer`.
+        `auto` chooses between the first two, and takes the second at a given depth.
+      depth: kernel-attention layers, or `auto` for as many as certify the answer.
       tolerance: on the mean's error in sd, and on the variance's relative error.
       precision: `float32`, `float64`, or `auto` for float32 only where it is safe.
       exact: use the closed form in place of the transformer.
@@ -51,6 +53,7 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
 
     Attributes:
       lengthscale_, amplitude_, noise_, prior_mean_: given or fitted.
+      construction_, precision_: the names of those in use; `exact` for the closed form.
       mixture_: for a mixture, a DataFrame of the settings and their weights.
     """
 
@@ -63,13 +66,41 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
         X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
         X, y = np.array(X), np.array(y, np.float64)
         fitted = fitting.fit(X, y, self._feature_names(), options, known)
-        self.mixture_ = fitted.mixture_table()  # This prepares the solver.
-        self.fitted_, self.X_train_, self.y_train_ = fitted, X, y
+        self._keep(fitted, X, y)
         self.target_name_ = name if isinstance(name, str) else "y"
+        self.n_fitted_rows_ = len(y)
         self.lengthscale_ = fitted.hyperparameters["lengthscale"]
         self.amplitude_ = float(fitted.hyperparameters["amplitude"])
         self.noise_ = float(fitted.hyperparameters["noise"])
         self.prior_mean_ = fitted.units.y_centre
+        return self
+
+    def _keep(self, fitted: Fitted, X: NDArray, y: NDArray) -> None:
+        """Prepares the solver first, so that a refusal changes nothing."""
+        (construction, dtype), options = fitted.prepared.plan.key, fitted.options
+        if options.model:
+            construction = (
+                options.model.architecture.family.construction or construction
+            )
+        self.construction_ = (
+            "exact" if options.exact else constructions.name_of(construction)
+        )
+        self.precision_, self.mixture_ = dtype.name, fitted.mixture_table()
+        self.fitted_, self.X_train_, self.y_train_ = fitted, X, y
+
+    def partial_fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Appends rows, at the hyperparameters and the prior mean that it has.
+
+        The first call is a `fit`. By default, and with `exact`, a row costs order n².
+        """
+        if not hasattr(self, "fitted_"):
+            return self.fit(X, y)
+        X, y = validate_data(
+            self, self._in_order(X), y, dtype=np.float64, y_numeric=True, reset=False
+        )
+        X, y = np.asarray(X), np.asarray(y, np.float64)
+        rows = np.vstack([self.X_train_, X]), np.append(self.y_train_, y)
+        self._keep(fitting.extend(self.fitted_, X, y), *rows)
         return self
 
     def _feature_names(self) -> list[str]:
@@ -81,22 +112,57 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
         X = pd.DataFrame(self.X_train_, columns=self._feature_names())
         return X, pd.Series(self.y_train_, name=self.target_name_)
 
+    def _in_order(self, X: Any) -> Any:
+        names = self._feature_names()
+        is_named = isinstance(X, pd.DataFrame) and set(names) <= set(X.columns)
+        return X[names] if is_named else X
+
+    def _queries(self, X: Any) -> NDArray:
+        check_is_fitted(self)
+        return validate_data(self, self._in_order(X), dtype=np.float64, reset=False)
+
     def predict_distribution(self, X: ArrayLike) -> Predictive:
         """The whole distribution at each row; columns are matched by name."""
-        check_is_fitted(self)
-        names = self._feature_names()
-        if isinstance(X, pd.DataFrame) and set(names) <= set(X.columns):
-            X = X[names]
-        queries = validate_data(self, X, dtype=np.float64, reset=False)
+        queries = self._queries(X)
         predictive = self.fitted_.predict(queries)
-        for message in describe_doubts(predictive.doubts()):
-            warn(message)
+        warn_of(predictive.doubts())
         return predictive
 
-    def predict(self, X: ArrayLike, return_std: bool = False) -> Any:
-        """The predictive mean, and with `return_std` the sd, noise included."""
+    def _joint(self, X: ArrayLike) -> Joint:
+        queries = self._queries(X)
+        joint = self.fitted_.predict_joint(queries)
+        warn_of(joint.marginals.doubts())
+        return joint
+
+    def predict(
+        self, X: ArrayLike, return_std: bool = False, return_cov: bool = False
+    ) -> Any:
+        """The predictive mean, [rows]; if asked, with the sd or the covariance.
+
+        Args:
+          return_std: also the sd, [rows]. It includes the noise, unless `latent`.
+          return_cov: also the covariance, [rows, rows], with the noise likewise.
+        """
+        require(
+            not (return_std and return_cov),
+            "return_std and return_cov exclude each other; ask for one",
+        )
+        if return_cov:
+            joint = self._joint(X)
+            return joint.marginals.mean, joint.covariance
         predictive = self.predict_distribution(X)
         return (predictive.mean, predictive.sd) if return_std else predictive.mean
+
+    def sample_y(
+        self, X: ArrayLike, n_samples: int = 1, random_state: Any = 0
+    ) -> NDArray:
+        """Joint draws, [rows, n_samples]. With `latent` a column is a surface.
+
+        Args:
+          random_state: a seed, a `numpy.random.RandomState`, or None.
+        """
+        check_draws(n_samples)
+        return self._joint(X).sample(n_samples, random_state)
 
     def predict_quantiles(
         self, X: ArrayLike, quantiles: ArrayLike = (0.05, 0.5, 0.95)
@@ -119,13 +185,19 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
         }
         names = getattr(self, "feature_names_in_", None)
         rows = names, self.target_name_, self.X_train_, self.y_train_
-        return estimator_file.Saved(params, *rows, self.fitted_.hyperparameters)
+        return estimator_file.Saved(
+            params, *rows, self.fitted_.hyperparameters, self.n_fitted_rows_
+        )
 
     @classmethod
     def _restore(cls, saved: estimator_file.Saved, changes: dict[str, Any]) -> Self:
-        params, names, target, x, y, fitted = saved
+        params, names, target, x, y, fitted, first = saved
         X = x if names is None else pd.DataFrame(x, columns=names)
-        return cls(**params | changes)._fit(X, pd.Series(y, name=target), fitted)
+        restored = cls(**params | changes)
+        restored._fit(X[:first], pd.Series(y[:first], name=target), fitted)
+        return (
+            restored.partial_fit(X[first:], y[first:]) if first < len(y) else restored
+        )
 
     def save(self, path: files.PathLike) -> None:
         """Writes the fitted model, training rows included, as one JSON file."""

@@ -9,7 +9,7 @@ from ppd_icl import files, naming
 from ppd_icl.gp.fit import BOUNDS
 from ppd_icl.training import model_file
 
-FORMAT, FORMAT_VERSION = "ppd-icl regressor", 1
+FORMAT, FORMAT_VERSION = "ppd-icl regressor", 2
 
 # The arguments that the fitted values depend on.
 FITTED_WITH = {"kernel", "lengthscale", "amplitude", "noise", "prior_mean"}
@@ -23,6 +23,7 @@ class Saved(NamedTuple):
     x: NDArray
     y: NDArray
     fitted: dict[str, Any]
+    fitted_rows: int
 
 
 def write(path: files.PathLike, saved: Saved) -> None:
@@ -45,4 +46,6 @@ def read(path: files.PathLike) -> Saved:
         fitted = {k: np.asarray(stored["fitted"][k], float) for k in BOUNDS}
         x, y = (np.asarray(stored[name], float) for name in "xy")
         names = stored["feature_names"], stored["target_name"]
-        return Saved(params, *names, x, y, fitted)
+        # Version 1 had no rows but those that it was fitted on.
+        first = stored["fitted_rows"] if stored["format_version"] > 1 else len(y)
+        return Saved(params, *names, x, y, fitted, int(first))

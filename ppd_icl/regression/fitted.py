@@ -10,16 +10,20 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ppd_icl import solvers
+from ppd_icl import limits, solvers
+from ppd_icl.bounds import MomentErrors
 from ppd_icl.distributions import Mixture, Normal
 from ppd_icl.kernels import GP
 from ppd_icl.likelihoods import Likelihood
 from ppd_icl.options import Options
+from ppd_icl.regression import certifying
+from ppd_icl.regression.joint import Joint
 from ppd_icl.regression.predictive import OUTSIDE, Predictive
+from ppd_icl.solvers.solver import Solution
 from ppd_icl.transformer import head
 from ppd_icl.units import Units
 
-_bin_head = jax.jit(head.bin_head)
+_bin_head, _covariance = jax.jit(head.bin_head), jax.jit(GP.covariance)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,47 +44,96 @@ class Fitted:
     hyperparameters: dict[str, Any]
     edges: NDArray | None
 
+    def _prepare(self, earlier: solvers.Prepared | None = None) -> solvers.Prepared:
+        options, gp = self.options, self.gps[0]
+        sd = self.units.y_scale * np.hypot(gp.amplitude, gp.noise)
+        share = certifying.share_of_tolerance(
+            sd, options.log, len(self.gps) > 1, bool(options.bins)
+        )
+        options = dataclasses.replace(options, tolerance=share * options.tolerance)
+        return solvers.Prepared(self.gps, self.x, self.y, options, earlier)
+
     @functools.cached_property
     def prepared(self) -> solvers.Prepared:
-        return solvers.Prepared(self.gps, self.x, self.y, self.options)
+        return self._prepare()
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds no device arrays; its first query prepares them again."""
         return {name: v for name, v in vars(self).items() if name != "prepared"}
 
+    def grown(self, x: NDArray, y: NDArray, edges: NDArray | None) -> "Fitted":
+        """For rows that begin with these, which the solver need not read again."""
+        grown = dataclasses.replace(self, x=x, y=y, edges=edges)
+        vars(grown)["prepared"] = grown._prepare(self.prepared)
+        return grown
+
     def mixture_table(self) -> pd.DataFrame | None:
         """A mixture's settings in the data's own units, and their weights."""
-        weights = self.prepared.solver.weights
-        table = pd.DataFrame([self.units.own(gp) for gp in self.gps])
-        return table.assign(weight=weights) if len(weights) > 1 else None
+        if len(weights := self.prepared.solver.shares.weights) == 1:
+            return None
+        return pd.DataFrame([self.units.own(gp) for gp in self.gps]).assign(
+            weight=weights
+        )
 
     def predict(
         self, queries: NDArray, advance: Callable[[int], Any] = lambda count: None
     ) -> Predictive:
-        found = self.prepared.answer(self.units.features(queries), advance)
-        weights = self.prepared.solver.weights
-        noises = np.array([gp.noise for gp in self.gps])[weights > 0]
-        likelihood = Likelihood(0 if self.options.latent else noises**2)
-        parts = likelihood.predictive(Normal(found.mean, found.variance))
-        answered = (
-            np.isfinite(parts.mean + parts.variance) & (parts.variance > 0)
-        ).all(1)
-        centre, scale = self.units.y_centre, self.units.y_scale
-        mean = np.where(answered[:, None], centre + scale * parts.mean, np.nan)
-        variance = np.where(answered[:, None], scale**2 * parts.variance, np.nan)
-        distribution: Any = Normal(mean[:, 0], variance[:, 0])
-        if len(noises) > 1:
-            each = np.tile(weights[weights > 0] / weights.sum(), (len(mean), 1))
-            distribution = Mixture(each, Normal(mean, variance))
+        return self._predictive(
+            self.prepared.answer(self.units.features(queries), advance)
+        )
 
-        error = found.error.max(1)
-        certified = answered & (error <= self.options.tolerance)
+    def predict_joint(self, queries: NDArray) -> Joint:
+        limits.check_joint(len(queries))
+        self.options.check_joint()
+        x, [gp] = self.units.features(queries), self.gps
+        found = self.prepared.answer(x, joint=True)
+        assert found.factors is not None
+        with jax.enable_x64(True):
+            prior = np.asarray(_covariance(gp, x, x))
+        left, right = (factor.astype(float) for factor in found.factors)
+        with np.errstate(all="ignore"):  # A query with no answer is NaN already.
+            covariance = self.units.y_scale**2 * (prior - left @ right.T)
+        return Joint.of(self._predictive(found), covariance, self.options.tolerance)
+
+    def _predictive(self, found: Solution) -> Predictive:
+        shares, options = self.prepared.solver.shares, self.options
+        centre, scale = self.units.y_centre, self.units.y_scale
+        noises = scale * np.array([self.gps[h].noise for h in shares.kept])
+        likelihood = Likelihood(noises**2 * (not options.latent))
+        with np.errstate(all="ignore"):
+            parts = likelihood.predictive(
+                Normal(centre + scale * found.mean, scale**2 * found.variance)
+            )
+            errors = MomentErrors(
+                scale * found.errors.mean, scale**2 * found.errors.variance
+            )
+            answered = (
+                np.isfinite(parts.mean + parts.variance) & (parts.variance > 0)
+            ).all(1)
+        parts = jax.tree.map(lambda a: np.where(answered[:, None], a, np.nan), parts)
+        distribution: Any = Normal(parts.mean[:, 0], parts.variance[:, 0])
+        if len(noises) > 1:
+            weights = shares.weights[shares.kept] / shares.weights.sum()
+            distribution = Mixture(np.tile(weights, (len(answered), 1)), parts)
+        is_held = answered
         if self.edges is not None:
             with jax.enable_x64(True):
                 distribution = jax.device_get(_bin_head(distribution, self.edges))
-            answered &= distribution.outside <= 0.5
-            certified &= distribution.outside <= OUTSIDE
-        counts = found.depth, found.layers
-        return Predictive(
-            distribution, self.options.log, answered, error, certified, *counts
+            is_held = answered & (distribution.outside <= OUTSIDE)
+            answered = answered & (distribution.outside <= 0.5)
+
+        draft = Predictive(
+            distribution,
+            options.log,
+            answered,
+            answered,
+            answered,
+            found.depth,
+            found.layers,
         )
+        moments = draft.mean, draft.sd**2
+        error = certifying.bound(
+            *moments, parts, errors, shares, likelihood.variance, options.log
+        )
+        certified = is_held & (error <= options.tolerance)
+        return dataclasses.replace(draft, error=error, certified=certified)

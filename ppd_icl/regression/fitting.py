@@ -37,13 +37,7 @@ def fit(
             f"the checkpoint takes {d} features and the data have {features}; train "
             f"one with d={features}",
         )
-    if options.log:
-        require(
-            (y > 0).all(),
-            f"the log transform needs a positive target, and {np.sum(y <= 0)} values "
-            "are not; remove them, or leave the transform out",
-        )
-        y = np.log(y)
+    y = _transformed(y, options)
     lonlat = lonlat_columns(names) if options.lonlat else None
     # A given prior mean is the function's value at the origin, if there is one.
     centre = options.kernel in kernels.STATIONARY or options.prior_mean is None
@@ -61,6 +55,24 @@ def fit(
     if options.step and not options.normalize:  # Such a step has the units of 1/y².
         options = dataclasses.replace(options, step=options.step * units.y_scale**2)
     return Fitted(options, units, x, y, gps, known, _edges(y, gps, units, options))
+
+
+def extend(fitted: Fitted, x: NDArray, y: NDArray) -> Fitted:
+    """With more rows, at the same units and hyperparameters."""
+    units, options = fitted.units, fitted.options
+    limits.check_table(len(fitted.y) + len(y), x.shape[1])
+    x = np.vstack([fitted.x, units.features(x)])
+    y = np.append(fitted.y, units.labels(_transformed(y, options)))
+    return fitted.grown(x, y, _edges(y, fitted.gps, units, options))
+
+
+def _transformed(y: NDArray, options: Options) -> NDArray:
+    require(
+        not options.log or (y > 0).all(),
+        f"the log transform needs a positive target, and {np.sum(y <= 0)} values are "
+        "not; remove them, or leave the transform out",
+    )
+    return np.log(y) if options.log else y
 
 
 def _given(options: Options, names: Sequence[str]) -> dict[str, Any]:

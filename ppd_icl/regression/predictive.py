@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ppd_icl.bins import Binned
 from ppd_icl.distributions import Mixture, Normal
-from ppd_icl.errors import require
+from ppd_icl.errors import require, warn
 
 Distribution = Normal | Mixture | Binned
 
@@ -35,7 +35,7 @@ class Predictive:
     Attributes:
       distribution: of y, or of log y if `log`.
       answered: False where there is no answer, and every summary is NaN.
-      error: a bound on the mean's error in sd, and on the variance's relative error.
+      error: a bound on `mean`'s error in sd, and on the relative error of `sd`².
       certified: the error is within tolerance, and any bins hold the distribution.
       depth: kernel-attention layers used; 0 for the closed form.
       layers: all layers used.
@@ -53,8 +53,10 @@ class Predictive:
         # The moment generating function takes one number for all queries.
         shape = () if name == "mgf" else self.answered.shape
         each = [np.broadcast_to(np.asarray(a, float), shape) for a in arguments]
-        with jax.enable_x64(True):
-            values = np.asarray(_call(self.distribution, name, *each))
+        values: Any = vars(self.distribution).get(name)
+        if values is None:
+            with jax.enable_x64(True):
+                values = np.asarray(_call(self.distribution, name, *each))
         return np.where(self.answered, values.T, np.nan).T
 
     def _inner(self, y: ArrayLike) -> NDArray:
@@ -134,7 +136,7 @@ class Predictive:
         return pd.DataFrame({"mean": self.mean, "low": low, "high": high})
 
     def doubts(self, among: NDArray | bool = True) -> collections.Counter[str]:
-        """How many of these queries have each problem; see `describe_doubts`."""
+        """How many of these queries have each problem; see `warn_of`."""
         cut = np.zeros_like(self.answered)
         if isinstance(self.distribution, Binned):
             cut = self.outside > OUTSIDE
@@ -150,17 +152,15 @@ class Predictive:
 
 _DOUBTS = {
     "diverged": "have no answer, since the solver diverged or gave a variance ≤ 0; "
-    "use conjugate_gradient, a smaller step or more depth",
+    "use the default construction, a smaller step or more depth",
     "uncertified": "are not certified to be within the tolerance of the exact GP; "
-    "use conjugate_gradient with automatic depth and precision, or the exact GP",
+    "use the default construction, depth and precision, finer and wider bins or none, "
+    "or a larger noise",
     "cut": "have over 1% of their mass outside the bins (over half, and the results "
     "are left empty); widen the bin range",
 }
 
 
-def describe_doubts(counts: collections.Counter[str]) -> list[str]:
-    return [
-        f"{counts[kind]:,} of {counts['queries']:,} queries {text}"
-        for kind, text in _DOUBTS.items()
-        if counts[kind]
-    ]
+def warn_of(counts: collections.Counter[str]) -> None:
+    for kind in (kind for kind in _DOUBTS if counts[kind]):
+        warn(f"{counts[kind]:,} of {counts['queries']:,} queries {_DOUBTS[kind]}")

@@ -11,11 +11,12 @@ import numpy as np
 import pandas as pd
 import tqdm
 
-from ppd_icl import files
+from ppd_icl import files, limits
 from ppd_icl.errors import require, warn
 from ppd_icl.regression import validation
 from ppd_icl.regression.estimator import PPDRegressor
-from ppd_icl.regression.predictive import Predictive, describe_doubts
+from ppd_icl.regression.joint import check_draws
+from ppd_icl.regression.predictive import Predictive, warn_of
 from ppd_icl.tables import writing
 from ppd_icl.tables.queries import Batch, Grid, QueryFile
 from ppd_icl.units import on_globe
@@ -35,6 +36,8 @@ class Request:
     plot: files.PathLike | None = None
     quantiles: tuple[float, ...] = (0.05, 0.5, 0.95)
     exceeds: tuple[float, ...] = ()
+    draws: int | None = None
+    seed: int = 0
 
     def __post_init__(self) -> None:
         require(
@@ -42,6 +45,9 @@ class Request:
             "quantiles must lie strictly between 0 and 1; write 5% as 0.05",
         )
         require(np.isfinite(self.exceeds).all(), "exceeds must list finite numbers")
+        require(0 <= self.seed < 2**32, f"seed is {self.seed}; use 0 to 4294967295")
+        if self.draws is not None:
+            check_draws(self.draws)
         if self.plot:
             from ppd_icl.plots import canvas  # Matplotlib is slow to import.
 
@@ -49,6 +55,9 @@ class Request:
 
     def check(self, estimator: PPDRegressor, queries: QueryFile | Grid) -> None:
         """Refuses what cannot be done; it needs no fit."""
+        if self.draws:
+            limits.check_joint(queries.count())
+            estimator._options().check_joint()
         require(
             estimator.bins or not self.probabilities,
             "--probabilities needs bins; give --bins",
@@ -67,6 +76,7 @@ def describe_fit(fitted: PPDRegressor) -> None:
     logger.info(f"{len(y):,} rows; features: {', '.join(X)}")
     values = fitted.fitted_.hyperparameters | {"prior_mean": fitted.prior_mean_}
     logger.info(" ".join(f"{name}={digits(value)}" for name, value in values.items()))
+    logger.info(f"solved by {fitted.construction_} in {fitted.precision_}")
     if fitted.mixture_ is not None:
         for row in fitted.mixture_.itertuples():
             logger.info(
@@ -100,22 +110,37 @@ def _probabilities(predictive: Predictive) -> pd.DataFrame:
 
 
 def _answers(
-    fitted: PPDRegressor, queries: QueryFile | Grid, progress: bool
-) -> Iterator[tuple[Batch, np.ndarray, Predictive]]:
-    """Each batch, which of its rows can be answered, and the answers to all rows."""
+    fitted: PPDRegressor, queries: QueryFile | Grid, request: Request, progress: bool
+) -> Iterator[tuple[Batch, np.ndarray, Predictive, pd.DataFrame]]:
+    """Each batch, which of its rows can be answered, their answers, and any draws."""
     units, settings = fitted.fitted_.units, len(fitted.fitted_.gps)
     size = min(BATCH, max(256, 2**22 // ((fitted.bins or 1) * settings)))
     bar = tqdm.tqdm(
         total=queries.count(), unit="query", delay=0.5, disable=not progress
     )
     with bar:
-        for batch in queries.batches(size):
+        for batch in queries.batches(limits.MAX_JOINT + 1 if request.draws else size):
             usable = np.isfinite(batch.x).all(1)
             if units.lonlat:
                 usable &= on_globe(batch.x, units.lonlat)
             # A row that cannot be answered keeps its place behind a stand-in.
             x = np.where(usable[:, None], batch.x, fitted.X_train_[0])
-            yield batch, usable, fitted.fitted_.predict(x, bar.update)
+            if not request.draws:
+                yield (
+                    batch,
+                    usable,
+                    fitted.fitted_.predict(x, bar.update),
+                    pd.DataFrame(),
+                )
+                continue
+            joint = fitted.fitted_.predict_joint(x)
+            draws = pd.DataFrame(joint.sample(request.draws, request.seed))
+            yield (
+                batch,
+                usable,
+                joint.marginals,
+                draws.rename(columns=lambda i: f"draw_{i + 1}"),
+            )
 
 
 def _placed(table: pd.DataFrame, usable: np.ndarray) -> pd.DataFrame:
@@ -133,16 +158,15 @@ def write_predictions(
     doubts, depths = collections.Counter[str](), collections.Counter[tuple]()
     plotted, skipped = [], 0
     with contextlib.ExitStack() as stack:
-        tables: list = [(request.output, lambda p: _results(p, fitted, request))]
-        tables += [(request.probabilities, _probabilities)] * bool(
-            request.probabilities
-        )
-        outputs = [(stack.enter_context(writing.destination(p)), f) for p, f in tables]
-        answers = _answers(fitted, queries, progress)
-        for index, (batch, usable, predictive) in enumerate(answers):
-            for file, tabulate in outputs:
-                table = _placed(tabulate(predictive), usable)
-                writing.append(writing.beside(batch.columns, table), file, index == 0)
+        paths = [request.output, *filter(None, [request.probabilities])]
+        outputs = [stack.enter_context(writing.destination(path)) for path in paths]
+        answers = _answers(fitted, queries, request, progress)
+        for index, (batch, usable, predictive, draws) in enumerate(answers):
+            tables = [_results(predictive, fitted, request).join(draws)]
+            tables += [_probabilities(predictive)] if request.probabilities else []
+            for file, table in zip(outputs, tables, strict=True):
+                table = writing.beside(batch.columns, _placed(table, usable))
+                writing.append(table, file, index == 0)
             if request.plot:
                 summary = _placed(predictive.summary(), usable)
                 plotted.append((batch.x, summary.assign(observed=batch.observed)))
@@ -167,8 +191,7 @@ def write_predictions(
             f"{skipped:,} query rows have a missing or impossible feature, and their "
             "results are left empty"
         )
-    for message in describe_doubts(doubts):
-        warn(message)
+    warn_of(doubts)
 
 
 def _plot(

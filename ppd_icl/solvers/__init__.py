@@ -1,51 +1,119 @@
-"""The solvers, and the one that suits a problem, ready for queries."""
+"""The solvers, and the choice among them, which never looks at a query."""
 
-from collections.abc import Callable
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from ppd_icl import limits, sharding
+from ppd_icl import kernels, limits, sharding
 from ppd_icl.kernels import GP
 from ppd_icl.options import Options
 from ppd_icl.solvers import precision
+from ppd_icl.solvers.cached import Cached
 from ppd_icl.solvers.chunks import map_chunks
 from ppd_icl.solvers.exact import Exact
-from ppd_icl.solvers.iterative import Folded, Iterative, Trained
+from ppd_icl.solvers.iterative import Iterative
 from ppd_icl.solvers.mixed import Mixed
 from ppd_icl.solvers.solver import Problem, Solution, Solver
+from ppd_icl.solvers.trained import Trained
 from ppd_icl.tasks import Context
 
 # The first that suits the options is taken.
-SOLVERS: tuple[type[Solver], ...] = (Exact, Trained, Mixed, Folded, Iterative)
+SOLVERS: tuple[type[Solver], ...] = (Exact, Trained, Mixed, Cached, Iterative)
+
+
+class Plan(NamedTuple):
+    """A solver for one construction in one precision, and the room that it takes."""
+
+    kind: type[Solver]
+    options: Options
+    dtype: np.dtype
+    size: int
+    bytes: float
+
+    @property
+    def key(self) -> tuple:
+        return self.options.construction, self.dtype
+
+
+def _plans(gps: list[GP], x: NDArray, options: Options, earlier: Any) -> Iterator[Plan]:
+    """From the fastest to the most robust."""
+    (n, d), choices = x.shape, [options]
+    if options.fallback:
+        choices.append(dataclasses.replace(options, construction=options.fallback))
+        # A linear kernel's A is solved in d + 1 steps that cost n·d each.
+        if options.kernel is kernels.linear and n > max(precision.SMALL, 2 * d):
+            choices.reverse()
+    for choice in choices:
+        kind = next(kind for kind in SOLVERS if kind.suits(choice))
+        size, matrices = kind.room(n, choice, earlier)
+        for dtype in precision.candidates(gps, x, choice):
+            yield Plan(kind, choice, dtype, size, matrices * size**2 * dtype.itemsize)
 
 
 class Prepared:
-    """A solver with its rows on the devices, in a precision that suits them."""
+    """The first plan that fits in memory and can reach the tolerance, or the best.
 
-    def __init__(self, gps: list[GP], x: NDArray, y: NDArray, options: Options) -> None:
-        self.solver = next(kind for kind in SOLVERS if kind.suits(options))()
+    Args:
+      earlier: one for the first of these rows, whose work is kept where it can be.
+    """
+
+    plan: Plan
+    solver: Solver
+
+    def __init__(
+        self,
+        gps: list[GP],
+        x: NDArray,
+        y: NDArray,
+        options: Options,
+        earlier: "Prepared | None" = None,
+    ) -> None:
         self.rows, self.mesh = len(y), sharding.mesh(jax.local_devices())
-        amplification = max(precision.amplification(gp, x, y) for gp in gps)
-        self.dtype = options.dtype or precision.choose(options, len(y), amplification)
-        self.is_safe = precision.is_safe(self.dtype, amplification, options.tolerance)
-        limits.check_memory(len(y), self.dtype.itemsize, self.solver.matrices)
-        with jax.enable_x64(self.dtype == np.float64):
-            cast = jax.tree.map(
-                lambda a: np.asarray(a, self.dtype), (gps, Context(x, y))
+        plans = list(_plans(gps, x, options, earlier and earlier.solver))
+        if earlier:  # Going back to a faster plan would read every row again.
+            keys = [plan.key for plan in plans]
+            plans = (
+                plans[keys.index(earlier.plan.key) :]
+                if earlier.plan.key in keys
+                else plans
             )
-            gps, context = sharding.replicate(cast, self.mesh)
-            self.solver.prepare(Problem(gps, context, options, self.mesh))
+        available = limits.check_memory(len(y), min(plan.bytes for plan in plans))
+        least = None
+        for plan in (plan for plan in plans if plan.bytes <= available):
+            context = _padded(x, y, plan.size, bool(earlier))
+            problem = Problem(gps, context, len(y), plan.options, plan.dtype, self.mesh)
+            same = earlier.solver if earlier and earlier.plan.key == plan.key else None
+            solver = plan.kind()
+            with jax.enable_x64(plan.dtype == np.float64):
+                solver.prepare(problem, same)
+            floor = np.nan_to_num(solver.floor, nan=np.inf)
+            if least is None or floor <= least:
+                self.plan, self.solver, least = plan, solver, floor
+            if floor <= options.tolerance / 2:
+                break
 
     def answer(
-        self, queries: NDArray, advance: Callable[[int], Any] = lambda count: None
+        self,
+        queries: NDArray,
+        advance: Callable[[int], Any] = lambda count: None,
+        joint: bool = False,
     ) -> Solution:
-        """In float64, with a column for each GP that has weight."""
+        """In float64, with a column of moments for each GP that is kept."""
         with np.errstate(over="ignore"):
-            queries = queries.astype(self.dtype)
-        found = map_chunks(self.solver.answer, queries, self.rows, self.mesh, advance)
-        mean, variance, error = (a.reshape(len(a), -1).astype(float) for a in found[:3])
-        error = np.where(self.is_safe & np.isfinite(error), error, np.inf)
-        return found._replace(mean=mean, variance=variance, error=error)
+            queries = queries.astype(self.plan.dtype)
+        answer = functools.partial(self.solver.answer, joint=joint)
+        rows = 0 if self.solver.is_light else self.rows
+        found = map_chunks(answer, queries, rows, self.mesh, advance)
+        columns = jax.tree.map(lambda a: a.reshape(len(a), -1).astype(float), found[:3])
+        return Solution(*columns, *found[3:])
+
+
+def _padded(x: NDArray, y: NDArray, size: int, is_growing: bool) -> Context:
+    more = size - len(y)
+    mask = np.arange(size) < len(y) if more or is_growing else None
+    return Context(np.pad(x, ((0, more), (0, 0))), np.pad(y, (0, more)), mask)

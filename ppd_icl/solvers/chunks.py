@@ -22,7 +22,7 @@ FEW_ROWS = 2048
 def chunk_size(queries: int, rows: int) -> int:
     """Queries on a device at a time. Each size is one more compilation."""
     if queries <= 32:
-        return 32
+        return 1 if queries == 1 else 32
     return 4 * SLOTS if rows <= FEW_ROWS and queries > 8 * SLOTS else SLOTS
 
 
@@ -47,6 +47,10 @@ def map_chunks(
         with jax.enable_x64(chunk.dtype == np.float64):  # It holds for one thread.
             return jax.device_get(function(sharding.scatter(padded, mesh)))
 
+    if len(chunks) == 1:  # A thread takes longer to start than one query to answer.
+        result = jax.tree.map(lambda a: a[: len(queries)], run(queries))
+        advance(len(queries))
+        return result
     # On several devices, two programs that start in different orders could deadlock.
     threads = 2 if rows <= FEW_ROWS and mesh.size == 1 else 1
     pool, results = concurrent.futures.ThreadPoolExecutor(threads), []

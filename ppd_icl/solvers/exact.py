@@ -1,54 +1,121 @@
-"""The closed form: the only solver that factorises a matrix."""
+"""The closed form: the only solver whose answers come from a factorisation."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.linalg import solve_triangular
 
 from ppd_icl import limits
+from ppd_icl.constructions import rounding
 from ppd_icl.errors import require
 from ppd_icl.gp import exact
+from ppd_icl.kernels import GP, matmul
 from ppd_icl.options import Options
-from ppd_icl.solvers.mixed import posterior_weights
+from ppd_icl.solvers import evidence
 from ppd_icl.solvers.solver import Problem, Solution, Solver
 from ppd_icl.tasks import Context
 
-_factorize = jax.jit(exact.factorize)
+# Appending more than this share of the rows is slower than factorising again.
+_FEW = 0.02
+
+
+class _Factored(NamedTuple):
+    gp: GP
+    factor: Array
+    whitened: Array
+    rounding: rounding.Rounding
+
+
+def _whiten(gp: GP, context: Context, factor: Array) -> _Factored:
+    whitened = solve_triangular(factor, context.y, lower=True)
+    sizes = rounding.measure(gp, context, jnp.linalg.norm(whitened))
+    return _Factored(gp, factor, whitened, sizes)
 
 
 @jax.jit
-def _answer(factored: list[Any], context: Context, queries: Array) -> Solution:
-    parts = [
-        exact.condition(gp.replace(noise=0), context, factor, whitened, queries)
-        for gp, factor, whitened in factored
-    ]
-    f = jax.tree.map(lambda *a: jnp.stack(a, 1), *parts)
-    zero = jnp.zeros(len(queries), int)
-    return Solution(f.mean, f.variance, zero, zero, zero)
+def _factorize(gp: GP, context: Context) -> _Factored:
+    return _whiten(gp, context, exact.factorize(gp, context)[0])
+
+
+@jax.jit
+def _append(
+    gp: GP, context: Context, factor: Array, first: int, stop: int
+) -> _Factored:
+    """One triangular solve gives each new row of the factor."""
+    n, place = len(context.y), jnp.arange(len(context.y))
+
+    def with_row(j: Array, factor: Array) -> Array:
+        x = context.x[j][None]
+        k = jnp.where(place < j, gp.covariance(x, context.x)[0], 0)
+        row = solve_triangular(factor, k, lower=True)
+        return factor.at[j].set(
+            row.at[j].set(jnp.sqrt(gp.variance(x)[0] - jnp.sum(row**2)))
+        )
+
+    factor = jnp.eye(n, dtype=factor.dtype).at[: len(factor), : len(factor)].set(factor)
+    return _whiten(gp, context, jax.lax.fori_loop(first, stop, with_row, factor))
+
+
+@jax.jit(static_argnames="joint")
+def _answer(
+    parts: list[_Factored], context: Context, queries: Array, joint: bool
+) -> Solution:
+    def moments(
+        gp: GP, factor: Array, whitened: Array, sizes: rounding.Rounding
+    ) -> tuple:
+        k = context.masked(gp.covariance(queries, context.x))
+        v = solve_triangular(factor, k.T, lower=True)
+        prior = gp.latent_variance(queries)
+        variance = prior - jnp.sum(v**2, 0)
+        return matmul(whitened, v), variance, sizes.errors(prior, variance), v.T
+
+    each, zero = [moments(*part) for part in parts], jnp.zeros(len(queries), int)
+    mean, variance, errors = jax.tree.map(
+        lambda *a: jnp.stack(a, 1), *(one[:3] for one in each)
+    )
+    return Solution(
+        mean, variance, errors, zero, zero, (each[0][3],) * 2 if joint else None
+    )
 
 
 class Exact(Solver):
-    matrices: float = 3
-
     @staticmethod
     def suits(options: Options) -> bool:
         return options.exact
 
-    def prepare(self, problem: Problem) -> None:
-        gps, self.context = problem.gps, problem.context
-        y = self.context.y
+    @staticmethod
+    def room(rows: int, options: Options, earlier: Any) -> tuple[int, float]:
+        return Solver.room(rows, options, earlier)[0], 3
+
+    def prepare(self, problem: Problem, earlier: Any) -> None:
+        (gps, context), self.rows = problem.placed(), problem.rows
+        self.context, is_single = context, len(gps) == 1
         if len(gps) > 1:
-            evidence = [exact.log_marginal_likelihood(gp, self.context) for gp in gps]
-            self.weights = posterior_weights(evidence)
-            gps = [gps[h] for h in np.flatnonzero(self.weights)]
-            limits.check_memory(len(y), y.dtype.itemsize, len(gps) + 2)
-        self.factored: list[Any] = [(gp, *_factorize(gp, self.context)) for gp in gps]
+            self.shares = evidence.shares(problem)
+            gps, matrix = [gps[h] for h in self.shares.kept], len(context.y) ** 2
+            limits.check_memory(
+                self.rows, (len(gps) + 2) * matrix * problem.dtype.itemsize
+            )
+        self.parts: list[_Factored]
+        if (
+            earlier
+            and is_single
+            and self.rows - earlier.rows <= max(_FEW * self.rows, 8)
+        ):
+            factor = earlier.parts[0].factor
+            self.parts = [_append(gps[0], context, factor, earlier.rows, self.rows)]
+        else:
+            self.parts = [_factorize(gp, context) for gp in gps]
         require(
-            all(np.isfinite(whitened).all() for *_, whitened in self.factored),
-            f"the covariance matrix is singular in {y.dtype}; give a larger noise",
+            all(np.isfinite(part.whitened).all() for part in self.parts),
+            f"the covariance is singular in {problem.dtype}; give a larger noise",
+        )
+        self.floor = max(
+            rounding.floor(p.rounding, problem.added(p.gp)) for p in self.parts
         )
 
-    def answer(self, queries: Array) -> Solution:
-        return _answer(self.factored, self.context, queries)
+    def answer(self, queries: Array, joint: bool) -> Solution:
+        return _answer(self.parts, self.context, queries, joint)

@@ -1,12 +1,11 @@
-"""When rounding can be ignored beside the tolerance."""
+"""Where float32 is worth trying. The solver's `floor` then says whether it is kept."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
-from ppd_icl import kernels, limits
+from ppd_icl import limits
 from ppd_icl.kernels import GP
 from ppd_icl.options import Options
 
@@ -16,39 +15,26 @@ SMALL = 256
 
 @jax.jit
 def _largest_degree(gp: GP, x: Array) -> Array:
-    def degree(row: Array) -> Array:
-        return jnp.abs(gp.covariance(row[None], x)).sum()
-
-    return jax.lax.map(degree, x, batch_size=256).max()
+    return abs(gp.covariance(x, x)).sum(1).max()
 
 
-def amplification(gp: GP, x: NDArray, y: NDArray) -> float:
-    """Roughly the error of an answer, in sd, for each unit of machine epsilon.
-
-    Its main term is max_j s_j / σ², which bounds A's condition number. The others
-    are the rounding of the features and of the labels.
-    """
-    with jax.enable_x64(len(y) <= SMALL):
-        condition = float(_largest_degree(gp, x)) / gp.noise**2
-    radius = np.linalg.norm(x / gp.lengthscale, axis=1).max()
-    if x.shape[1] > kernels.EXACT_FEATURES:
-        condition *= max(1, radius**2 / 4)
-    return max(condition, 10 * max(radius * gp.amplitude, np.abs(y).max()) / gp.noise)
+def _condition(gp: GP, x: NDArray) -> float:
+    """About max_j Σ_i |κ_ij| / σ², which bounds A's condition number; from a sample."""
+    sample = x[np.arange(SMALL) * len(x) // SMALL]
+    return float(_largest_degree(gp, sample)) * len(x) / SMALL / gp.noise**2
 
 
-def is_safe(dtype: DTypeLike, amplification: float, tolerance: float) -> bool:
-    """Whether rounding takes at most a tenth of the tolerance, and of 1% of an sd."""
-    return bool(np.finfo(dtype).eps * amplification <= min(tolerance, 0.01) / 10)  # type: ignore[arg-type]
-
-
-def choose(options: Options, n: int, amplification: float) -> np.dtype:
-    """float32 where it is safe and saves time."""
+def candidates(gps: list[GP], x: NDArray, options: Options) -> list[np.dtype]:
+    if options.dtype is not None:
+        return [options.dtype]
     construction = options.construction
-    if construction.folds and not options.exact:  # P is rounded before it meets k.
-        amplification *= 10
-    single = (
-        n > SMALL
-        and is_safe(np.float32, amplification, options.tolerance)
-        and (options.depth or limits.MAX_DEPTH) <= construction.float32_depth
-    )
-    return np.dtype(np.float32 if single else np.float64)
+    if (
+        len(x) <= SMALL
+        or (options.depth or limits.MAX_DEPTH) > construction.float32_depth
+    ):
+        return [np.dtype(np.float64)]
+    growth = max(_condition(gp, x) for gp in gps)
+    if construction.whitens and not options.exact:  # Measured: the audit's bound.
+        growth = growth**0.5 * (gps[0].amplitude / gps[0].noise) ** 2
+    single = np.finfo(np.float32).eps * growth <= min(options.tolerance, 0.01) / 10
+    return [*map(np.dtype, ["float32", "float64"] if single else ["float64"])]

@@ -1,63 +1,109 @@
-"""What answers queries. Everything here is in standard units, and on the devices."""
+"""What answers queries. Everything here is in standard units."""
 
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 from numpy.typing import NDArray
 
-from ppd_icl.constructions.certificate import Target
+from ppd_icl import sharding
+from ppd_icl.bounds import MomentErrors
 from ppd_icl.kernels import GP
 from ppd_icl.options import Options
-from ppd_icl.tasks import Context
+from ppd_icl.tasks import Context, padded_size
 
 
 class Problem(NamedTuple):
-    """The rows, and how to answer. Only a mixture has more than one GP."""
+    """The rows in float64, and how to answer. Only a mixture has more than one GP.
+
+    Attributes:
+      rows: how many are real. Any padding comes after them.
+    """
 
     gps: list[GP]
     context: Context
+    rows: int
     options: Options
+    dtype: np.dtype
     mesh: Mesh
 
-    def target(self, gp: GP) -> Target:
-        added = gp.noise**2 * (not self.options.latent)
-        return Target(gp.noise, 0 * added + self.options.tolerance, added)
+    def placed(self, dtype: Any = None) -> tuple[list[GP], Context]:
+        """The GPs and the rows on every device, by default in the working precision."""
+
+        def cast(a: Any) -> NDArray:
+            a = np.asarray(a)
+            return a if a.dtype == bool else a.astype(dtype or self.dtype)
+
+        return sharding.replicate(
+            jax.tree.map(cast, (self.gps, self.context)), self.mesh
+        )
+
+    def added(self, gp: GP) -> Any:
+        """What the sd that errors are measured in has besides f's variance."""
+        return gp.noise**2 * (not self.options.latent)
 
 
 class Solution(NamedTuple):
     """The moments of f at each query, [q], or [q, settings] from a mixture.
 
     Attributes:
-      error: bounds the mean's error in sd and the variance's relative error.
+      errors: bounds on their distance from the exact GP's, rounding included.
       depth, layers: kernel-attention layers used, and all layers.
+      factors: if asked for, U and V such that the covariance of f is K** − UVᵀ.
     """
 
     mean: Any
     variance: Any
-    error: Any
+    errors: MomentErrors
     depth: Any
     layers: Any
+    factors: tuple[Any, Any] | None = None
+
+
+class Shares(NamedTuple):
+    """The posterior weight of each GP, and a bound on its error."""
+
+    weights: NDArray = np.ones(1)
+    errors: NDArray = np.zeros(1)
+
+    @property
+    def kept(self) -> NDArray:
+        """The GPs that queries are answered for."""
+        return np.flatnonzero(self.weights + self.errors)
 
 
 class Solver(Protocol):
     """Is prepared once, and then answers any number of chunks of queries.
 
     Attributes:
-      matrices: how many of n × n it holds at once.
-      weights: of each GP. It answers for those above 0.
+      floor: about the worst relative error that no depth removes.
+      is_light: a query's channels are so few that chunks can be large at any n.
     """
 
-    matrices: float = 2
-    weights: NDArray = np.ones(1)
+    shares: Shares = Shares()
+    floor: float = 0.0
+    is_light: bool = False
 
     @staticmethod
     def suits(options: Options) -> bool:
         """Whether it can do what the options ask."""
 
-    def prepare(self, problem: Problem) -> None:
-        """All the work that needs no query."""
+    @staticmethod
+    def room(rows: int, options: Options, earlier: Any) -> tuple[int, float]:
+        """The rows to pad to, and how many square matrices of that size it holds.
 
-    def answer(self, queries: Array) -> Solution:
+        A table that grows is padded to a size class, to compile less often.
+        """
+        return padded_size(rows) if earlier else rows, 2
+
+    def prepare(self, problem: Problem, earlier: Any) -> None:
+        """All the work that needs no query.
+
+        Args:
+          earlier: None, or a solver of this kind that has read the first rows.
+        """
+
+    def answer(self, queries: Array, joint: bool) -> Solution:
         """Queries are [q, d], and none may change another's answer."""

@@ -4,8 +4,10 @@ Kernel scores depend on the features alone, so the pattern among the context
 tokens is the same for every query, and applies to all their states as one matmul.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -119,7 +121,7 @@ def _sums(
     """The attention's output for each row of V, then for u if there is one."""
 
     def attend(rows: list[w.Row], absolute: bool) -> list[Pair]:
-        if head.score:
+        if isinstance(head.score, str):
             score = state.context[head.score], state.query[head.score]
             score = (abs(score[0]), abs(score[1])) if absolute else score
             return _linear_sums(rows, head.keys, score, state, context)
@@ -135,30 +137,38 @@ def _sums(
     return attend(values + mass, False)
 
 
+def head_term(
+    head: w.Head, z: dict[str, Array], sums: list[Array], resolved: Any = None
+) -> dict[str, Array]:
+    """What a head adds to tokens z, from its attention to each row of V, then to u."""
+    numerators = {to: read(row, z) for to, row in head.skip.items()}
+    for to, total in zip(head.value, sums, strict=False):
+        numerators[to] = numerators.get(to, 0) + total
+    denominator = read(head.sink, z) + (sums[-1] if head.mass else 0)
+    if not (head.sink or head.mass):
+        denominator += 1
+    if head.guard:
+        denominator = jnp.where(resolved & (denominator > 0), denominator, jnp.inf)
+    if head.root:
+        denominator = jnp.sqrt(denominator)
+    ratios = {to: value / denominator for to, value in numerators.items()}
+    for to in sorted(ratios.keys() & head.gate.keys()):
+        ratios[to] = read(head.gate[to], z) * ratios[to]
+    return ratios
+
+
 def _head_terms(
     head: w.Head, scores: Pattern, state: w.State, context: Context
 ) -> list[dict[str, Array]]:
-    """What the head adds to each channel, on the context and on the query."""
-    sums = _sums(head, scores, state, context)
+    """The head's term on the context and on the query."""
+    sums, resolved = _sums(head, scores, state, context), None
     if head.guard:
         watched = [state.context[name] for name in head.guard]
         resolved = w.is_resolved(*(inner(z, z, context) for z in watched))
-
-    terms = []
-    for side, z in enumerate(state):
-        numerators = {to: read(row, z) for to, row in head.skip.items()}
-        for to, total in zip(head.value, sums, strict=False):
-            numerators[to] = numerators.get(to, 0) + total[side]
-        denominator = read(head.sink, z) + (sums[-1][side] if head.mass else 0)
-        if not (head.sink or head.mass):
-            denominator += 1
-        if head.guard:
-            denominator = jnp.where(resolved & (denominator > 0), denominator, jnp.inf)
-        ratios = {to: value / denominator for to, value in numerators.items()}
-        for to in sorted(ratios.keys() & head.gate.keys()):
-            ratios[to] = read(head.gate[to], z) * ratios[to]
-        terms.append(ratios)
-    return terms
+    return [
+        head_term(head, z, [pair[side] for pair in sums], resolved)
+        for side, z in enumerate(state)
+    ]
 
 
 def apply_layer(
@@ -172,3 +182,20 @@ def apply_layer(
             for to, term in added.items():
                 z[to] = z[to] + term
     return w.State(*sides)
+
+
+def broadcast(state: Any, like: Any) -> Any:
+    def grow(a: Array, b: Array) -> Array:
+        return jnp.broadcast_to(a, jnp.broadcast_shapes(a.shape, b.shape))
+
+    return jax.tree.map(grow, state, like)
+
+
+def widened(state: Any, step: Callable[..., Any], layers: tuple[w.Layer, ...]) -> Any:
+    """The state broadcast just far enough that `step` keeps its shapes."""
+    layers = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), layers)
+    while True:
+        wider = broadcast(state, jax.eval_shape(step, state, layers)[0])
+        if jax.tree.all(jax.tree.map(lambda a, b: a.shape == b.shape, state, wider)):
+            return state
+        state = wider

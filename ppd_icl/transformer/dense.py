@@ -4,18 +4,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
-from ppd_icl.transformer.weights import Head, Layer, Row, Transformer, static
+from ppd_icl.errors import require
+from ppd_icl.transformer.weights import Head, Layer, Matrix, Row, Transformer, static
 
 
 @struct.dataclass
 class DenseHead:
-    """With D = d + channels: K and Q are [d, D]; V, S, Γ are [D, D]; c, u are [D].
+    """With D coordinates: K and Q are [d, D]; V, S, Γ are [D, D]; c, u are [D].
 
-    Under linear attention K is the [1, D] row that picks the score, and Q is None.
-    The gate is `Gamma @ z + ungated`, and the denominator has `unnormalized` added.
+    Under linear attention K is the [1, D] row that picks the score, and Q is None; or
+    the head `is_dot`, and scores ⟨Q z_j, K z_i⟩. The gate is `Gamma @ z + ungated`,
+    and the denominator has `unnormalized` added.
     """
 
     K: Array
@@ -30,59 +33,110 @@ class DenseHead:
     guard: Array | None
     keys: str = static()
     absolute: bool = static()
+    root: bool = static(default=False)
+    is_dot: bool = static(default=False)
 
 
 @struct.dataclass
 class DenseLayer:
+    """It updates the tokens `on`. For cached weights, `rows` is the span being read."""
+
     R: Array
     heads: tuple[DenseHead, ...]
+    on: str = static(default="all")
+    rows: tuple[int, int] | None = static(default=None)
 
 
-def labels(weights: Transformer, d: int) -> list[str]:
-    """The name of each of the D coordinates of a token."""
-    return [f"x[{i}]" for i in range(d)] + list(weights.channels)
+def labels(weights: Transformer, d: int, n: int | None = None) -> list[str]:
+    """The name of each of the D coordinates of a token. Wide channels need n rows."""
+    require(n or not weights.wide, "wide channels have a place for each row; give n")
+    names = [f"x[{i}]" for i in range(d)]
+    for name in weights.channels:
+        names += (
+            [f"{name}[{i}]" for i in range(n or 0)] if name in weights.wide else [name]
+        )
+    return names
 
 
-def vector(row: Row, names: list[str], dtype: Any) -> Array:
-    return jnp.array([row.get(name, 0) for name in names], dtype)
+def selectors(weights: Transformer, d: int, n: int | None) -> dict[str, np.ndarray]:
+    """For each channel, the [width, D] rows of the identity that pick it out."""
+    eye = np.eye(len(labels(weights, d, n)))[d:]
+    widths = [n or 0 if name in weights.wide else 1 for name in weights.channels]
+    return dict(zip(weights.channels, np.split(eye, np.cumsum(widths)), strict=False))
 
 
-def densify(layer: Layer, weights: Transformer, d: int) -> DenseLayer:
-    """One step's layer of `weights`, for d features."""
-    names, dtype = labels(weights, d), jnp.result_type(weights.scales)
+def vector(row: Row, picks: dict[str, np.ndarray], dtype: Any) -> Array:
+    """A row over narrow channels, [D]."""
+    zero = jnp.zeros(next(iter(picks.values())).shape[1], dtype)
+    return sum((a * picks[name][0].astype(dtype) for name, a in row.items()), zero)
 
-    def matrix(rows: list[Row]) -> Array:
-        return jnp.stack([vector(row, names, dtype) for row in rows])
+
+def densify(
+    layer: Layer, weights: Transformer, d: int, n: int | None = None
+) -> DenseLayer:
+    """One step's layer of `weights`, for d features and n rows."""
+    picks, dtype = selectors(weights, d, n), jnp.result_type(weights.scales)
+    size = len(labels(weights, d, n))
+
+    def matrix(rows: Matrix) -> Array:
+        """A weight between wide channels is that multiple of the identity."""
+        total = jnp.zeros((size, size), dtype)
+        for to, row in rows.items():
+            for source, weight in row.items():
+                places = np.broadcast_to(picks[source], picks[to].shape)
+                total += weight * (picks[to].T @ places).astype(dtype)
+        return total
+
+    def left_out(rows: Matrix) -> Array:
+        return jnp.asarray(
+            sum((-picks[to].sum(0) for to in rows), np.ones(size)), dtype
+        )
+
+    def picked(*names: str) -> Array:
+        return jnp.asarray(np.vstack([picks[name] for name in names]), dtype)
 
     def dense_head(head: Head) -> DenseHead:
         scales = weights.scales if head.scales is None else head.scales
-        features = jnp.eye(d, len(names), dtype=dtype) * scales[:, None]
+        features = jnp.eye(d, size, dtype=dtype) * scales[:, None]
+        is_dot = isinstance(head.score, tuple)
         return DenseHead(
-            K=matrix([{head.score: 1}]) if head.score else features,
-            Q=None if head.score else features,
-            V=matrix([head.value.get(name, {}) for name in names]),
-            S=matrix([head.skip.get(name, {}) for name in names]),
-            Gamma=matrix([head.gate.get(name, {}) for name in names]),
-            ungated=jnp.array([name not in head.gate for name in names], dtype),
-            c=vector(head.sink, names, dtype),
-            u=vector(head.mass, names, dtype),
+            K=picked(head.pair[1]) if head.score else features,
+            Q=picked(head.pair[0]) if is_dot else None if head.score else features,
+            V=matrix(head.value),
+            S=matrix(head.skip),
+            Gamma=matrix(head.gate),
+            ungated=left_out(head.gate),
+            c=vector(head.sink, picks, dtype),
+            u=vector(head.mass, picks, dtype),
             unnormalized=jnp.array(not (head.sink or head.mass), dtype),
-            guard=matrix([{name: 1} for name in head.guard]) if head.guard else None,
+            guard=picked(*head.guard) if head.guard else None,
             keys=head.keys,
             absolute=head.absolute,
+            root=head.root,
+            is_dot=is_dot,
         )
 
-    residual = matrix([layer.residual.get(name, {name: 1}) for name in names])
+    residual = matrix(layer.residual) + jnp.diag(left_out(layer.residual))
     return DenseLayer(residual, tuple(map(dense_head, layer.heads)))
 
 
-def export(weights: Transformer, d: int | None = None) -> list[DenseLayer]:
-    """Every layer in order. d is needed only if the features share one scale."""
-    d = d or len(weights.scales)
-    layers = []
-    for block in weights.blocks:
+def export(
+    weights: Transformer, d: int | None = None, n: int | None = None
+) -> list[DenseLayer]:
+    """Every layer, in the order in which it runs.
+
+    Args:
+      d: the number of features. It is needed only if they share one scale.
+      n: the number of rows. It is needed only for wide channels and for spans.
+    """
+    d, layers = d or len(weights.scales), []
+    require(n or not weights.span, "the layers repeat for each span of rows; give n")
+    spans: list[Any] = weights.spans(n) if n else [None]
+    turns = [(block, rows) for rows in spans for block in weights.reading]
+    for block, rows in turns + [(block, None) for block in weights.answering]:
         for step in range(block.steps):
             index = 0 if block.until else step
-            sliced = jax.tree.map(lambda weight, i=index: weight[i], block.layers)
-            layers += [densify(layer, weights, d) for layer in sliced]
+            for layer in jax.tree.map(lambda weight, i=index: weight[i], block.layers):
+                matrices = densify(layer, weights, d, n)
+                layers.append(DenseLayer(matrices.R, matrices.heads, block.on, rows))
     return layers

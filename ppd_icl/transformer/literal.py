@@ -3,43 +3,83 @@
 It is the paper's forward pass as written, and the oracle of the shared one.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import einops
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ppd_icl import kernels
 from ppd_icl.kernels import Kernel, matmul
 from ppd_icl.tasks import Context
-from ppd_icl.transformer import dense
+from ppd_icl.transformer import checks, dense
 from ppd_icl.transformer import weights as w
 
 
-def _attend(head: dense.DenseHead, kernel: Kernel, z: Array, real: Array) -> Array:
+def _groups(real: Array, start: int, stop: int) -> dict[str, Array]:
+    """Which of the n + 1 tokens are in each group, with these rows as the context."""
+    place = jnp.arange(len(real))
+    return {
+        "all": real,
+        "earlier": real & (place < start),
+        "context": real & (place >= start) & (place < stop),
+        "query": place == len(real) - 1,
+    }
+
+
+def _attend(
+    head: dense.DenseHead, kernel: Kernel, z: Array, groups: dict[str, Array]
+) -> Array:
     """One head's term for the tokens z, [n + 1, D], of which the last is the query."""
-    is_query = jnp.arange(len(z)) == len(z) - 1
-    in_context = real & ~is_query
-    keys = {"context": in_context, "query": is_query, "all": real}[head.keys]
     if head.Q is None:
         scores = jnp.broadcast_to(matmul(head.K, z.T), (len(z), len(z)))
     else:
-        scores = kernel(matmul(z, head.Q.T), matmul(z, head.K.T))
-    scores = jnp.where(keys[None, :], scores, 0)
+        score = kernels.linear if head.is_dot else kernel
+        scores = score(matmul(z, head.Q.T), matmul(z, head.K.T))
+    scores = jnp.where(groups[head.keys][None, :], scores, 0)
 
     numerator = matmul(z, head.S.T) + matmul(scores, matmul(z, head.V.T))
     mass = matmul(jnp.abs(scores) if head.absolute else scores, matmul(z, head.u))
     denominator = (matmul(z, head.c) + mass + head.unnormalized)[:, None]
     if head.guard is not None:
-        watched = jnp.where(in_context[None, :], matmul(head.guard, z.T), 0)
+        watched = jnp.where(groups["context"][None, :], matmul(head.guard, z.T), 0)
         active = w.is_resolved(*jnp.sum(watched**2, 1)) & (denominator > 0)
         denominator = jnp.where(active, denominator, jnp.inf)
+    if head.root:
+        denominator = jnp.sqrt(denominator)
     return (matmul(z, head.Gamma.T) + head.ungated[None]) * (numerator / denominator)
 
 
-def _state(weights: w.Transformer, z: Array) -> w.State:
-    columns = dict(zip(weights.channels, z.T[-len(weights.channels) :], strict=True))
+def _channels(weights: w.Transformer, z: Array, d: int) -> dict[str, Array]:
+    """Tokens [..., n + 1, D] as channels [..., n + 1], and [..., n + 1, n] if wide."""
+    picks = dense.selectors(weights, d, z.shape[-2] - 1)
+    parts = {name: z[..., pick.argmax(1)] for name, pick in picks.items()}
+    return {k: a if k in weights.wide else a[..., 0] for k, a in parts.items()}
+
+
+def _state(weights: w.Transformer, z: Array, d: int) -> w.State:
+    columns = _channels(weights, z, d)
     return w.State(
         {name: column[None, :-1] for name, column in columns.items()},
-        {name: column[None, -1:] for name, column in columns.items()},
+        {name: column[-1].reshape(1, -1) for name, column in columns.items()},
+    )
+
+
+def _embed(weights: w.Transformer, context: Context, query: Array) -> Array:
+    n, start = len(context.y), w.embed(weights.channels, context)
+
+    def columns(name: str) -> Array:
+        if name in weights.wide:
+            return jnp.eye(n + 1, n, dtype=context.x.dtype) * (name == "position")
+        return jnp.append(
+            jnp.broadcast_to(start.context[name], (1, n)), start.query[name]
+        )
+
+    return jnp.column_stack(
+        [jnp.vstack([context.x, query]), *map(columns, weights.channels)]
     )
 
 
@@ -47,30 +87,29 @@ def _run(
     weights: w.Transformer, context: Context, query: Array
 ) -> tuple[Array, Array, Array]:
     """The tokens after the last layer and after each, and the steps in a loop."""
-    n, d = context.x.shape
-    start = w.embed(weights.channels, context)
-    columns = [
-        jnp.append(jnp.broadcast_to(start.context[name], (1, n)), start.query[name])
-        for name in weights.channels
-    ]
-    z = jnp.column_stack([jnp.vstack([context.x, query]), *columns])
+    (n, d), z = context.x.shape, _embed(weights, context, query)
     real = jnp.append(context.masked(jnp.ones(n)) > 0, True)
 
-    def step(z: Array, layers: tuple[w.Layer, ...]) -> tuple[Array, Array]:
+    def step(
+        on: str, groups: dict[str, Array], z: Array, layers: Any
+    ) -> tuple[Array, Array]:
         seen = []
         for layer in layers:
-            matrices = dense.densify(layer, weights, d)
-            terms = [_attend(head, weights.kernel, z, real) for head in matrices.heads]
-            z = sum(terms, matmul(z, matrices.R.T))
+            matrices = dense.densify(layer, weights, d, n)
+            terms = [
+                _attend(head, weights.kernel, z, groups) for head in matrices.heads
+            ]
+            new = sum(terms, matmul(z, matrices.R.T))
+            z = new if on == "all" else jnp.where(groups[on][:, None], new, z)
             seen.append(z)
         return z, jnp.stack(seen)
 
-    def loop(block: w.Block, z: Array) -> tuple[Array, Array]:
+    def loop(block: w.Block, step: Callable, z: Array) -> tuple[Array, Array]:
         layers = jax.tree.map(lambda weight: weight[0], block.layers)
 
         def unfinished(carry: tuple[Array, Array]) -> Array:
             assert block.until is not None
-            done = block.until(_state(weights, carry[0]), context)[0]
+            done = block.until(_state(weights, carry[0], d), context)[0]
             return ~done & (carry[1] < block.steps)
 
         return jax.lax.while_loop(
@@ -78,11 +117,13 @@ def _run(
         )
 
     history, steps = [z[None]], jnp.int32(0)
-    for block in weights.blocks:
+    turns = [(block, rows) for rows in weights.spans(n) for block in weights.reading]
+    for block, rows in turns + [(block, (0, n)) for block in weights.answering]:
+        advance = functools.partial(step, block.on, _groups(real, *rows))
         if block.until:
-            z, steps = loop(block, z)
+            z, steps = loop(block, advance, z)
         else:
-            z, seen = jax.lax.scan(step, z, block.layers, block.steps)
+            z, seen = jax.lax.scan(advance, z, block.layers, block.steps)
             history.append(einops.rearrange(seen, "step layer j c -> (step layer) j c"))
     return z, jnp.concatenate(history), steps
 
@@ -91,7 +132,7 @@ def _run_all(
     weights: w.Transformer, context: Context, queries: Array
 ) -> tuple[Array, Array, Array]:
     context = context.cleaned(queries)
-    weights = w.checked(weights, context.x.dtype)
+    weights = checks.checked(weights, context.x.dtype)
     return jax.vmap(lambda query: _run(weights, context, query))(queries)
 
 
@@ -99,19 +140,19 @@ def _run_all(
 def forward(weights: w.Transformer, context: Context, queries: Array) -> w.Output:
     """Runs one sequence for each row of `queries`, [q, d]."""
     z, _, steps = _run_all(weights, context, queries)
-    names = dense.labels(weights, queries.shape[1])
+    n, d = context.x.shape
+    picks = dense.selectors(weights, d, n)
     readout = {
-        name: matmul(z[:, -1], dense.vector(row, names, z.dtype))
+        name: matmul(z[:, -1], dense.vector(row, picks, z.dtype))
         for name, row in weights.readout.items()
     }
-    state = jax.vmap(lambda tokens: _state(weights, tokens))(z)
+    state = jax.vmap(lambda tokens: _state(weights, tokens, d))(z)
     return w.Output(readout, jax.tree.map(lambda a: a[:, 0], state), steps)
 
 
 @jax.jit
 def trace(weights: w.Transformer, context: Context, queries: Array) -> dict[str, Array]:
-    """Each channel before the first layer and after each: [layers + 1, q, n + 1]."""
+    """Each channel before the first layer and after each, as in `shared.trace`."""
     w.require_fixed_depth(weights)
-    history = _run_all(weights, context, queries)[1][..., queries.shape[1] :]
-    channels = einops.rearrange(history, "q layer j c -> c layer q j")
-    return dict(zip(weights.channels, channels, strict=True))
+    history = _run_all(weights, context, queries)[1]
+    return _channels(weights, history.swapaxes(0, 1), queries.shape[1])

@@ -10,31 +10,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppd_icl.tasks import Context
-from ppd_icl.transformer import attention
+from ppd_icl.transformer import attention, cached, checks
 from ppd_icl.transformer import weights as w
 
 Step = Callable[..., tuple[w.State, Any]]
 
 # Queries that a self-stopping block works on at a time.
 SLOTS = 256
-
-
-def _widened(state: w.State, step: Step, layers: tuple[w.Layer, ...]) -> w.State:
-    """The state broadcast just far enough that `step` keeps its shapes."""
-    layers = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), layers)
-    while True:
-        after = jax.eval_shape(step, state, layers)[0]
-        wider = _broadcast(state, after)
-        if jax.tree.all(jax.tree.map(lambda a, b: a.shape == b.shape, state, wider)):
-            return state
-        state = wider
-
-
-def _broadcast(state: w.State, like: w.State) -> w.State:
-    def grow(a: Array, b: Array) -> Array:
-        return jnp.broadcast_to(a, jnp.broadcast_shapes(a.shape, b.shape))
-
-    return jax.tree.map(grow, state, like)
 
 
 def _take(tree: Any, rows: Array | None) -> Any:
@@ -95,7 +77,7 @@ def _run(
     record: Callable[[w.State], Any] = lambda state: (),
 ) -> tuple[w.Output, list[Any]]:
     context, q = context.cleaned(queries), len(queries)
-    weights = w.checked(weights, context.x.dtype)
+    weights = checks.checked(weights, context.x.dtype)
     build = functools.partial(attention.pattern, weights.kernel)
     tied = build(weights.scales, context.x, queries, factors)
 
@@ -112,20 +94,22 @@ def _run(
             ]
             state = attention.apply_layer(layer, scores, state, context)
             seen.append(record(state))
-        return _broadcast(state, before), jax.tree.map(lambda *a: jnp.stack(a), *seen)
+        return attention.broadcast(state, before), jax.tree.map(
+            lambda *a: jnp.stack(a), *seen
+        )
 
     state, steps = w.embed(weights.channels, context), jnp.zeros(q, jnp.int32)
     history = [jax.tree.map(lambda a: a[None, None], record(state))]
     for block in weights.blocks:
         if block.until:
-            state = _widened(state, step, block.layers)
+            state = attention.widened(state, step, block.layers)
             state, steps = _loop(block, step, state, context, q)
         elif block.steps == 1:
             state, seen = step(state, jax.tree.map(lambda a: a[0], block.layers))
             history.append(jax.tree.map(lambda a: a[None], seen))
         elif block.steps:
             body = jax.checkpoint(step, prevent_cse=False) if remat else step
-            state = _widened(state, step, block.layers)
+            state = attention.widened(state, step, block.layers)
             state, seen = jax.lax.scan(body, state, block.layers, block.steps)
             history.append(seen)
     readout = {
@@ -136,8 +120,10 @@ def _run(
 
 
 @jax.jit
-def encode(weights: w.Transformer, context: Context) -> tuple[Array, ...]:
-    """The context's attention pattern, to reuse over many chunks of queries."""
+def encode(weights: w.Transformer, context: Context) -> Any:
+    """What all queries share: the cache of cached weights, or else the pattern."""
+    if weights.is_cached:
+        return cached.read(weights, context)
     x = context.cleaned().x
     return attention.context_factors(weights.kernel, weights.scales.astype(x.dtype), x)
 
@@ -147,7 +133,7 @@ def forward(
     weights: w.Transformer,
     context: Context,
     queries: Array,
-    pattern: tuple[Array, ...] | None = None,
+    pattern: Any = None,
     remat: bool = False,
 ) -> w.Output:
     """Runs the transformer for each row of `queries`, [q, d].
@@ -156,13 +142,21 @@ def forward(
       pattern: the result of `encode`, if it is at hand.
       remat: gradients recompute each step, in place of storing its patterns.
     """
+    if weights.is_cached:
+        cache = cached.read(weights, context) if pattern is None else pattern
+        return cached.answer(weights, context, cache, queries)
     return _run(weights, context, queries, pattern, remat)[0]
 
 
 @jax.jit
 def trace(weights: w.Transformer, context: Context, queries: Array) -> dict[str, Array]:
-    """Each channel before the first layer and after each: [layers + 1, q, n + 1]."""
+    """Each channel before the first layer and after each: [layers + 1, q, n + 1].
+
+    A wide channel has one more axis, of length n.
+    """
     w.require_fixed_depth(weights)
+    if weights.is_cached:
+        return cached.trace(weights, context, queries)
     q, n = len(queries), len(context.y)
 
     def tokens(on_context: Array, on_query: Array) -> Array:

@@ -8,7 +8,10 @@ A matrix is `{to_channel: {from_channel: weight}}`, so the structure of the
 pytree is the sparsity pattern.
 
 Every channel starts at 0, except `one` (1 on every token), `label` (y_i, and 1
-on the query), `is_query`, and those that the context brings as `extra`.
+on the query), `is_query`, `position`, and those that the context brings as `extra`.
+
+A *wide* channel holds n numbers on each token, and a weight between two of them is
+still one number. `position` is wide, and starts as each row's one-hot place.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +28,7 @@ from ppd_icl.tasks import Context
 
 Row = dict[str, Any]
 Matrix = dict[str, Row]
+Group = Literal["all", "context", "earlier", "query"]
 
 
 def static(**kwargs: Any) -> Any:
@@ -55,10 +59,13 @@ class Head:
       scales: the diagonal of K = Q, for w_ij = κ(K x_i, Q x_j). None shares the
         transformer's, and with them one attention pattern.
       score: a channel, for the linear attention w_ij = z_i[score] in place of κ.
-      keys: the tokens i that are attended to.
+        Or two channels (a, b), for w_ij = ⟨z_j[a], z_i[b]⟩.
+      keys: the tokens i that are attended to. While a span of rows is being read,
+        `context` is that span, and `earlier` the rows before it.
       absolute: the denominator sums |w_ij|, for kernels that change sign.
       guard: channels (signal, reference). The head adds nothing once the signal
         is rounding error beside the reference, or its denominator is ≤ 0.
+      root: divide by the square root of the denominator.
     """
 
     value: Matrix = struct.field(default_factory=dict)
@@ -67,10 +74,16 @@ class Head:
     sink: Row = struct.field(default_factory=dict)
     mass: Row = struct.field(default_factory=dict)
     scales: Any = None
-    score: str | None = static(default=None)
-    keys: Literal["context", "query", "all"] = static(default="context")
+    score: str | tuple[str, str] | None = static(default=None)
+    keys: Group = static(default="context")
     absolute: bool = static(default=False)
     guard: tuple[str, str] | None = static(default=None)
+    root: bool = static(default=False)
+
+    @property
+    def pair(self) -> tuple[str, ...]:
+        """The channels of a linear score, on the attending token and on the key."""
+        return ("one", self.score) if isinstance(self.score, str) else self.score or ()
 
     @property
     def uses_kernel(self) -> bool:
@@ -98,22 +111,30 @@ class Block:
       until: `(state, context) -> [q] bool`, a `jax.tree_util.Partial`. With it the
         leading axis has length 1, and each query leaves once its test holds.
       frozen: training leaves these weights alone.
+      on: the tokens that it updates. Weights that update the rows first, and then
+        only the query, are *cached*: the first part runs once for all queries.
     """
 
     layers: tuple[Layer, ...]
     steps: int = static()
     until: Callable[[State, Context], Array] | None = None
     frozen: bool = static(default=False)
+    on: Group = static(default="all")
+
+    @property
+    def heads(self) -> list[Head]:
+        return [head for layer in self.layers for head in layer.heads]
 
     @property
     def written(self) -> set[str]:
         """The channels that the block can change."""
-        heads = [head for layer in self.layers for head in layer.heads]
         matrices = [layer.residual for layer in self.layers]
-        return set().union(*matrices, *(h.value | h.skip for h in heads))
+        return set().union(*matrices, *(h.value | h.skip for h in self.heads))
 
 
-def repeat(layers: Sequence[Layer], steps: int = 1, frozen: bool = False) -> Block:
+def repeat(
+    layers: Sequence[Layer], steps: int = 1, frozen: bool = False, on: Group = "all"
+) -> Block:
     """A block from layers whose weights are numbers, or have one entry a step."""
 
     def spread(path: tuple[Any, ...], weight: Any) -> Array:
@@ -121,7 +142,9 @@ def repeat(layers: Sequence[Layer], steps: int = 1, frozen: bool = False) -> Blo
         is_scales = path[-1] == jax.tree_util.GetAttrKey("scales")
         return jnp.broadcast_to(weight, (steps, *weight.shape[-1:] * is_scales))
 
-    return Block(jax.tree.map_with_path(spread, tuple(layers)), steps, frozen=frozen)
+    return Block(
+        jax.tree.map_with_path(spread, tuple(layers)), steps, frozen=frozen, on=on
+    )
 
 
 @struct.dataclass
@@ -133,6 +156,8 @@ class Transformer:
       scales: the feature scales of every head that has none of its own.
       kernel: κ.
       channels: the order of the channels in dense matrices and pictures.
+      wide: the channels that hold n numbers. Only cached weights have any.
+      span: cached weights read this many rows at a time. None is all at once.
     """
 
     blocks: tuple[Block, ...]
@@ -140,6 +165,26 @@ class Transformer:
     scales: Any
     kernel: Kernel = static()
     channels: tuple[str, ...] = static()
+    wide: tuple[str, ...] = static(default=())
+    span: int | None = static(default=None)
+
+    @property
+    def is_cached(self) -> bool:
+        return any(block.on != "all" for block in self.blocks)
+
+    @property
+    def reading(self) -> tuple[Block, ...]:
+        """The blocks that no query touches."""
+        return tuple(b for b in self.blocks if b.on in ("context", "earlier"))
+
+    @property
+    def answering(self) -> tuple[Block, ...]:
+        return self.blocks[len(self.reading) :]
+
+    def spans(self, n: int) -> list[tuple[int, int]]:
+        """Where each span of n rows starts and stops."""
+        size = self.span or n
+        return [(start, min(start + size, n)) for start in range(0, n, size)]
 
     @property
     def depth(self) -> int:
@@ -156,19 +201,22 @@ class Transformer:
         """A frozen last block keeps training from the readout and the head too."""
         return self.blocks[-1].frozen
 
-    def counts_after(self, steps: Any = None) -> tuple[Any, Any]:
-        """Both counts, for a query that left a self-stopping block after `steps`."""
+    def counts_after(self, steps: Any = None, spans: Any = 1) -> tuple[Any, Any]:
+        """Both counts, for a query that left a self-stopping block after `steps`.
+
+        Spans are read one after another, so each adds its layers to the depth.
+        """
         depth = num_layers = 0
         for block in self.blocks:
             times = steps if block.until and steps is not None else block.steps
+            times *= 1 if block.on in ("all", "query") else spans
             depth += times * sum(layer.uses_kernel for layer in block.layers)
             num_layers += times * len(block.layers)
         return depth, num_layers
 
     def heads(self) -> Iterator[Head]:
         for block in self.blocks:
-            for layer in block.layers:
-                yield from layer.heads
+            yield from block.heads
 
 
 class Output(NamedTuple):
@@ -177,22 +225,6 @@ class Output(NamedTuple):
     readout: dict[str, Array]
     state: State
     steps: Array
-
-
-def checked(weights: Transformer, dtype: Any) -> Transformer:
-    """The weights in the data's precision, once their channel names are checked."""
-    layers = [layer for block in weights.blocks for layer in block.layers]
-    matrices = [layer.residual for layer in layers]
-    rows = list(weights.readout.values())
-    names: set[str] = set()
-    for head in weights.heads():
-        matrices += [head.value, head.skip, head.gate]
-        rows += [head.sink, head.mass]
-        names.update(head.guard or (), [head.score] if head.score else ())
-    names = names.union(*matrices, *rows, *(r for m in matrices for r in m.values()))
-    unknown = sorted(names - set(weights.channels))
-    require(not unknown, f"the weights use {unknown}; add them to `channels`")
-    return jax.tree.map(lambda weight: jnp.asarray(weight, dtype), weights)
 
 
 def embed(channels: Sequence[str], context: Context) -> State:

@@ -20,9 +20,6 @@ from ppd_icl import (
     trace,
 )
 from ppd_icl.constructions import certificate, schedules
-from ppd_icl.constructions.jacobi import fold, forward_folded
-from ppd_icl.constructions.readout import without_noise
-from ppd_icl.transformer import literal
 
 
 def matrices(gp, context, queries):
@@ -60,19 +57,14 @@ def test_each_three_layers_are_one_step_of_scipys_cg(x64):
 
 @pytest.mark.parametrize("steps", [1, 2, 11])
 @pytest.mark.parametrize("kernel", [kernels.rbf, kernels.linear])
-def test_folded_steps_are_the_layers_and_the_geometric_series(kernel, steps, x64):
+def test_jacobis_layers_sum_the_geometric_series(kernel, steps, x64):
     gp, context, queries = problem(kernel)
-    a = matrices(gp, context, queries)[0] + gp.noise**2 * np.eye(12)
+    gram, k = matrices(gp, context, queries)
+    a = gram + gp.noise**2 * np.eye(12)
     remainder = np.linalg.matrix_power(np.eye(12) - a / abs(a).sum(0), steps)
-    folded = fold(gp, context, steps)
+    found = forward(ppd_icl.jacobi(gp, steps + 2), context, queries).state.context["a"]
     chex.assert_trees_all_close(
-        folded, np.linalg.solve(a, np.eye(12) - remainder), atol=1e-12
-    )
-    chex.assert_trees_all_close(
-        forward_folded(gp, folded, context, queries).readout,
-        literal.forward(
-            without_noise(gp, ppd_icl.jacobi(gp, steps + 2)), context, queries
-        ).readout,
+        found.T, np.linalg.solve(a, k - remainder @ k), atol=1e-12
     )
 
 
@@ -82,6 +74,8 @@ CONVERGED = {
     "nu": lambda gp: richardson(gp, 1500, nu=2.0),
     "momentum": lambda gp: momentum(gp, 3000, nu=2.0),
     "conjugate_gradient": lambda gp: conjugate_gradient(gp, 60),
+    "newton_schulz": lambda gp: ppd_icl.newton_schulz(gp, 12),
+    "in spans": lambda gp: ppd_icl.newton_schulz(gp, 12, span=5),
 }
 
 
@@ -197,20 +191,19 @@ def test_certificate_bounds_the_error_with_an_outlier(dual_steps, x64):
     gp, context, queries = problem(n=60, q=40)
     gp = gp.replace(noise=0.1)
     context.y[0] = 50
-    truth, target = (
-        oracle(gp, context, queries),
-        certificate.Target(gp.noise, 0.01, 0.01),
-    )
+    truth = oracle(gp, context, queries)
     context, _ = certificate.with_dual(gp, context, dual_steps, 0.01)
+    target = certificate.target_for(gp, context, 0.01, 0.01)
     for weights in (
         conjugate_gradient(gp, 14),
         certificate.self_stopping(conjugate_gradient(gp, 3), 200, target),
     ):
         output = forward(weights, context, queries)
         found = moments(output)
-        bound = certificate.certify(
+        errors = certificate.certify(
             target, found.variance - 0.01, output.state, context
         )
-        assert np.all(np.abs(found.mean - truth.mean) / truth.sd <= bound)
-        assert np.all(found.variance / truth.variance - 1 <= bound)
-    assert np.all(bound <= 0.01)
+        assert np.all(np.abs(found.mean - truth.mean) <= errors.mean)
+        assert np.all(found.variance - truth.variance <= errors.variance)
+    assert np.all(errors.mean <= 0.01 * truth.sd)
+    assert np.all(errors.variance <= 0.01 * truth.variance)

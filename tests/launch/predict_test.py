@@ -89,6 +89,17 @@ def test_each_kind_of_plot_is_drawn_with_dollars_in_names(command, features):
     assert ("observed y" if "c" in features else "$b^$") in Path("p.svg").read_text()
 
 
+def test_draws_are_joint_seeded_and_keep_their_rows(command):
+    Path("q.csv").write_text("x,note\n3,a\n,b\n3.2,c\n")
+    line = f"{BASE} --queries=q.csv --latent --draws=4000"
+    status, out, err = command(line)
+    draws = table(out).filter(like="draw_")
+    assert status == 0 and "solved by newton_schulz in float64" in err
+    assert draws.shape == (3, 4000) and draws.loc[1].isna().all()
+    assert np.std(draws.loc[0] - draws.loc[2]) == pytest.approx(0.157842, rel=0.04)
+    assert command(line)[1] == out != command(f"{line} --seed=1")[1]
+
+
 def test_validate(command):
     status, out, _ = command(
         f"{BASE.replace('predict', 'validate')} --folds=3 --plot=c.png"
@@ -112,6 +123,10 @@ def test_validate(command):
         ("--grid=3 --plot=a.txt", ".png"),
         ("--grid=3 --quantiles=5", "0.05"),
         ("--grid=3 --probabilities=p.csv", "--bins"),
+        ("--grid=5001 --draws=1", "at most 5,000 queries"),
+        ("--grid=3 --draws=0", "1 to 10,000"),
+        ("--grid=3 --draws=1 --seed=-1", "seed is -1"),
+        ("--grid=3 --draws=1 --bins=64", "do not work with bins"),
         ("--grid=3 --noise=0", "positive"),
         ("--grid=3 --noise=nan", "finite"),
         ("--grid=3 --lengthscale=1,2", "2 lengthscales"),

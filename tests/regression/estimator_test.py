@@ -37,7 +37,8 @@ def predictive(y=Y, **options):
 
 
 @pytest.mark.parametrize(
-    "construction", ["conjugate_gradient", "momentum", "richardson"]
+    "construction",
+    ["auto", "newton_schulz", "conjugate_gradient", "momentum", "richardson"],
 )
 def test_automatic_depth_is_within_its_tolerance(construction):
     found = predictive(construction=construction)
@@ -54,18 +55,13 @@ def test_the_linear_kernel_with_a_given_prior_mean_passes_through_the_origin():
 
 
 @pytest.mark.parametrize(("precision", "atol"), [("float32", 1e-4), ("float64", 1e-10)])
-def test_folded_jacobi_runs_until_only_rounding_is_left(precision, atol):
+def test_jacobi_at_automatic_depth_runs_until_only_rounding_is_left(precision, atol):
     found = predictive(construction="jacobi", precision=precision)
     assert found.certified.all()
     np.testing.assert_allclose([found.mean, found.sd], [TRUTH.mean, SD], atol=atol)
 
 
-def test_folded_jacobi_refuses_a_system_that_rounding_would_ruin():
-    with pytest.raises(InputError, match="noise is too small"):
-        predictive(construction="jacobi", noise=1e-6)
-
-
-def test_folded_jacobi_keeps_a_given_depth_and_its_bound_holds_midway():
+def test_jacobi_keeps_a_given_depth_and_its_bound_holds_midway():
     with pytest.warns(PPDWarning, match="not certified"):
         found = predictive(construction="jacobi", depth=45)
     weights = ppd_icl.jacobi(THE_GP, 45)
@@ -91,7 +87,7 @@ def test_sacramento_is_within_one_percent_of_an_sd_in_every_cell():
 def test_float32_is_taken_only_where_it_is_safe(noise, dtype):
     x = np.linspace(-2, 2, 300)[:, None]
     given = GIVEN | {"lengthscale": 1.0, "amplitude": 1.0, "noise": noise}
-    assert PPDRegressor(**given).fit(x, np.sin(x[:, 0])).fitted_.prepared.dtype == dtype
+    assert PPDRegressor(**given).fit(x, np.sin(x[:, 0])).precision_ == dtype
 
 
 def test_results_do_not_depend_on_units_or_offsets():
@@ -230,8 +226,8 @@ def test_a_large_table_is_fitted_on_a_stated_sample_and_predicted_from_every_row
 def test_limits_are_refused_before_the_memory_is_taken(monkeypatch):
     with pytest.raises(InputError, match="more than 40,000 rows"):
         PPDRegressor().fit(np.zeros((40_001, 1)), np.zeros(40_001))
-    monkeypatch.setattr(limits, "memory_bytes", lambda: 10_000)
-    with pytest.raises(InputError, match="at most 24 rows"):
+    monkeypatch.setattr(limits, "memory_bytes", lambda: 25_000)
+    with pytest.raises(InputError, match="at most 20 rows"):
         predictive()
 
 

@@ -39,7 +39,7 @@ SHARDED = """
 import sys, jax, numpy as np, ppd_icl
 assert jax.device_count() == 3
 data, found = np.load(sys.argv[1]), []
-for name in ("conjugate_gradient", "jacobi", "richardson"):
+for name in ("conjugate_gradient", "newton_schulz", "richardson"):
     model = ppd_icl.PPDRegressor(
         construction=name, lengthscale=[0.8, 1.3], amplitude=1.2, noise=0.5,
         prior_mean=0.0,

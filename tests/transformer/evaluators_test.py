@@ -100,7 +100,9 @@ def test_both_evaluators_stop_each_query_at_the_same_step(q):
     queries[0] = 9.0
     context, _ = certificate.with_dual(gp, context, 50, 0.01)
     weights = certificate.self_stopping(
-        conjugate_gradient(gp, 3), 50, certificate.Target(gp.noise, 0.01, gp.noise**2)
+        conjugate_gradient(gp, 3),
+        50,
+        certificate.target_for(gp, context, 0.01, gp.noise**2),
     )
     ours, theirs = (e.forward(weights, context, queries) for e in (shared, literal))
     assert ours.steps[0] == 0 < ours.steps[1]

@@ -16,10 +16,13 @@ from ppd_icl.kernels import GP
 Job = Callable[[], tuple[Any, Any]]
 
 
-def scikit_learn(gp: GP, x: NDArray, y: NDArray, queries: NDArray) -> Job:
+def regressor(gp: GP) -> GaussianProcessRegressor:
     kernel = float(gp.amplitude) ** 2 * RBF(gp.lengthscale) + WhiteKernel(gp.noise**2)
-    model = GaussianProcessRegressor(kernel, optimizer=None)
-    return lambda: model.fit(x, y).predict(queries, return_std=True)
+    return GaussianProcessRegressor(kernel, alpha=0, optimizer=None)
+
+
+def scikit_learn(gp: GP, x: NDArray, y: NDArray, queries: NDArray) -> Job:
+    return lambda: regressor(gp).fit(x, y).predict(queries, return_std=True)
 
 
 def tinygp(gp: GP, x: NDArray, y: NDArray, queries: NDArray) -> Job:
@@ -36,7 +39,7 @@ def tinygp(gp: GP, x: NDArray, y: NDArray, queries: NDArray) -> Job:
 
 
 def gpytorch(gp: GP, x: NDArray, y: NDArray, queries: NDArray) -> Job:
-    """Its defaults, in float32, in chunks: it is slower on all queries at once."""
+    """In float32, in chunks, from one Cholesky factor: its fastest exact way here."""
     import gpytorch as peer
     import torch
 
@@ -60,7 +63,8 @@ def gpytorch(gp: GP, x: NDArray, y: NDArray, queries: NDArray) -> Job:
 
     def predict() -> tuple[Any, Any]:
         model = Model().eval()
-        with torch.no_grad():
+        exactly = peer.settings.max_cholesky_size(len(labels))
+        with torch.no_grad(), exactly, peer.settings.fast_pred_var():
             parts = [model.likelihood(model(chunk)) for chunk in points.split(1000)]
             return tuple(
                 np.concatenate([getattr(p, k) for p in parts])

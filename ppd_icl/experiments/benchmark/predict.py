@@ -1,7 +1,6 @@
 """Sacramento's 10,000 queries, against the peers, a plain solver and the limit."""
 
 import functools
-import math
 import os
 import subprocess
 import sys
@@ -13,11 +12,10 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from ppd_icl import constructions, datasets, sharding
 from ppd_icl.experiments import demo
-from ppd_icl.experiments.benchmark import handwritten, peers, timing
+from ppd_icl.experiments.benchmark import cache, handwritten, peers, timing
 from ppd_icl.experiments.benchmark.timing import Row
 from ppd_icl.gp import exact
 from ppd_icl.regression.estimator import PPDRegressor
@@ -30,17 +28,10 @@ _DEPTH = 14
 
 def _gap(answer: Any, truth: Any) -> float:
     """The worst error of (mean, sd), in sd; more than 1% is a disagreement."""
-    gap = float(np.max(np.abs(np.subtract(answer, truth)) / truth[1]))
+    gap = timing.gap(answer, truth)
     if not gap <= 0.01:
         raise AssertionError(f"the answers differ by {gap:.2%} of an sd")
     return gap
-
-
-def _flops(folded: bool, n: int, depth: NDArray) -> float:
-    """Of the matmuls that the answers needed; padding and idle slots do not count."""
-    if folded:  # Two for each query, and two for each doubling.
-        return 4 * n**2 * (len(depth) + n * math.log2(depth[0] - 2))
-    return 2 * n**2 * float(np.sum(depth - 1))
 
 
 def _against_peers(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
@@ -51,13 +42,13 @@ def _against_peers(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
         mean, sd = estimator.predict(grid, return_std=True)
         return units.labels(mean), sd / units.y_scale
 
-    folded, closed_form = (
+    iterative, closed_form = (
         PPDRegressor(**options).fit(*fitted.training_table())
-        for options in ({"construction": "jacobi"}, {"exact": True})
+        for options in ({"construction": "conjugate_gradient"}, {"exact": True})
     )
     jobs = {
-        "conjugate_gradient": functools.partial(ours, fitted),
-        "jacobi": functools.partial(ours, folded),
+        "default": functools.partial(ours, fitted),
+        "conjugate_gradient": functools.partial(ours, iterative),
         "--exact": functools.partial(ours, closed_form),
     } | peers.installed(*problem)
     timed = timing.interleaved(jobs | {"matmul": timing.big_matmul()})
@@ -69,12 +60,13 @@ def _against_peers(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
         yield name, "time / scikit-learn's", seconds / reference.seconds, ""
         yield name, "first run's extra time", compile_seconds, "s"
         yield name, "worst gap to scikit-learn", _gap(answer, reference.result), "sd"
-    for name, estimator in (("conjugate_gradient", fitted), ("jacobi", folded)):
-        found = estimator.predict_distribution(grid)
-        flops = _flops(estimator is folded, len(table.y), found.depth)
-        yield name, "certified", found.certified.mean(), ""
-        yield name, "mean depth", found.depth.mean(), "layers"
-        yield name, "share of the matmul rate", flops / timed[name].seconds / rate, ""
+    yield "default", "certified", fitted.predict_distribution(grid).certified.mean(), ""
+    found, name = iterative.predict_distribution(grid), "conjugate_gradient"
+    # Of the matmuls that the answers needed; padding and idle slots do not count.
+    flops = 2 * len(table.y) ** 2 * float(np.sum(found.depth - 1))
+    yield name, "certified", found.certified.mean(), ""
+    yield name, "mean depth", found.depth.mean(), "layers"
+    yield name, "share of the matmul rate", flops / timed[name].seconds / rate, ""
 
 
 def _against_handwritten(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
@@ -135,3 +127,4 @@ def run() -> Iterator[Row]:
     yield from _against_peers(fitted, grid)
     yield from _against_handwritten(fitted, grid)
     yield from _whole_command()
+    yield from cache.run()

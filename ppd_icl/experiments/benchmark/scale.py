@@ -8,26 +8,27 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ppd_icl.experiments.benchmark import timing
+from ppd_icl.experiments.benchmark import cache, timing
 from ppd_icl.experiments.benchmark.timing import Row
 from ppd_icl.regression import reports
 from ppd_icl.regression.estimator import PPDRegressor
-from ppd_icl.solvers import iterative
+from ppd_icl.solvers import passes
 from ppd_icl.tables.queries import Grid
 from ppd_icl.transformer.shared import SLOTS
 
 
-def _fitted(n: int) -> PPDRegressor:
+def _fitted(n: int, construction: str = "conjugate_gradient") -> PPDRegressor:
     rng = np.random.default_rng(0)
     X = pd.DataFrame(rng.uniform(0, n**0.5 / 4, (n, 2)), columns=["a", "b"])
     y = np.sin(X.a) * np.cos(X.b) + 0.5 * rng.standard_normal(n)
-    return PPDRegressor(lengthscale=1.0, amplitude=0.5, noise=0.5).fit(X, y)
+    given: dict[str, Any] = {"lengthscale": 1.0, "amplitude": 0.5, "noise": 0.5}
+    return PPDRegressor(construction=construction, **given).fit(X, y)
 
 
 def _chunk_mib(solver: Any, queries: NDArray) -> float:
     """What the compiler sets aside for one chunk's channels."""
-    inputs = solver.mesh, True, solver.weights_at(3), solver.rows, queries
-    compiled: Any = iterative.calibrated.lower(*inputs).compile()
+    inputs = solver.mesh, True, solver.built(3)[0], solver.rows, queries
+    compiled: Any = passes.calibrated.lower(*inputs).compile()
     return compiled.memory_analysis().temp_size_in_bytes / 2**20
 
 
@@ -35,21 +36,43 @@ def _rows(n: int) -> list[Row]:
     small = _fitted(300)
     small.predict(small.training_table()[0])  # The runtime's own memory.
     before, table = timing.peak_mib(), _fitted(n).fitted_
-    queries = (table.x[:SLOTS] + 0.01).astype(table.prepared.dtype)
+    queries = (table.x[:SLOTS] + 0.01).astype(table.prepared.plan.dtype)
     chunk = {"chunk": lambda: table.prepared.answer(queries)}
     seconds, _, found = timing.interleaved(chunk, 1 if n > 5000 else 5)["chunk"]
-    work, products = f"n = {n:,}", (int(found.depth.max()) - 1) * SLOTS * n**2
+    work, products = (
+        f"conjugate_gradient, n = {n:,}",
+        (int(found.depth.max()) - 1) * SLOTS * n**2,
+    )
     return [
         (work, "time a layer, query and n²", seconds / products * 1e12, "ps"),
         (work, "extra peak memory", timing.peak_mib() - before, "MiB"),
         (work, "one float32 n × n matrix", 4 * n**2 / 2**20, "MiB"),
         (work, "one chunk", _chunk_mib(table.prepared.solver, queries), "MiB"),
-        (work, "certified", np.mean(found.error <= 0.01), ""),
+    ]
+
+
+def _default(n: int) -> list[Row]:
+    gp, x, y, queries = cache.table(n, 0.3)
+    cache.estimator(gp).fit(x[:300], y[:300]).predict(
+        queries
+    )  # The runtime's own memory.
+    before, model = timing.peak_mib(), cache.estimator(gp)
+    fit, _ = timing.once(lambda: model.fit(x, y).construction_)
+    predict, certified = timing.once(
+        lambda: model.predict_distribution(queries).certified
+    )
+    work, extra = f"default, n = {n:,}", timing.peak_mib() - before
+    return [
+        (work, f"fit, by {model.construction_} in {model.precision_}", fit, "s"),
+        (work, "10,000 queries", predict, "s"),
+        (work, "certified", certified.mean(), ""),
+        (work, "extra peak memory", extra, "MiB"),
+        (work, "the same, in float32 n × n matrices", extra * 2**20 / (4 * n**2), ""),
     ]
 
 
 def _queries(side: int) -> tuple[float, float]:
-    fitted, request = _fitted(100), reports.Request(output=os.devnull)
+    fitted, request = _fitted(100, "auto"), reports.Request(output=os.devnull)
     X = fitted.training_table()[0]
     reports.write_predictions(fitted, Grid(X, 100), request)
     seconds, _ = timing.once(
@@ -59,6 +82,7 @@ def _queries(side: int) -> tuple[float, float]:
 
 
 def run() -> Iterator[Row]:
+    yield from timing.in_fresh_process(_default, 20_000)
     for n in (500, 5000, 20_000):
         yield from timing.in_fresh_process(_rows, n)
     for side in (100, 316, 1000):

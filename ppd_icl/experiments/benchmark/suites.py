@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import pandas as pd
 
 from ppd_icl.errors import require, require_choice
-from ppd_icl.experiments.benchmark import accuracy, predict, scale, train
+from ppd_icl.experiments.benchmark import accuracy, certificate, predict, scale, train
 
 SUITES = {
     "predict": predict.run,
     "train": train.run,
     "scale": scale.run,
     "accuracy": accuracy.run,
+    "certificate": certificate.run,
 }
 
 

@@ -78,3 +78,8 @@ def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
     spawn = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, spawn) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def gap(answer: Any, truth: Any) -> float:
+    """The worst error of (mean, sd), in sd."""
+    return float(np.max(np.abs(np.subtract(answer, truth)) / truth[1]))

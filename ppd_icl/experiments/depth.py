@@ -1,0 +1,172 @@
+"""The depth that each solver needs to be within 1% of the exact GP, against n."""
+
+import bisect
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+from jax.tree_util import Partial
+from matplotlib.figure import Figure
+
+from ppd_icl import bounds
+from ppd_icl.constructions import conjugate_gradient, newton_schulz, richardson
+from ppd_icl.distributions import Normal
+from ppd_icl.gp import priors
+from ppd_icl.kernels import GP
+from ppd_icl.plots.canvas import panels
+from ppd_icl.tasks import Context, Task
+from ppd_icl.transformer import attention, head, shared
+from ppd_icl.transformer.weights import State, Transformer
+
+TASKS, TOLERANCE, _DEEPEST = priors.TaskDistribution("rbf", d=8), 0.01, 10**7
+
+
+def _is_close(found: Normal, truth: Normal) -> Array:
+    shift, ratio = (
+        abs(found.mean - truth.mean) / truth.sd,
+        found.variance / truth.variance,
+    )
+    return jnp.maximum(shift, abs(ratio - 1)) <= TOLERANCE
+
+
+def _steps_until_close(weights: Transformer, read: Callable, task: Task) -> Array:
+    """The most steps that any query takes, stopped by comparison with the truth."""
+
+    def one(query: Array, truth: Normal) -> Array:
+        def until(state: State, context: Context) -> Array:
+            return _is_close(read(state, context), truth)[:, 0]
+
+        first, solver, *rest = weights.blocks
+        solver = dataclasses.replace(solver, steps=_DEEPEST, until=Partial(until))
+        stopping = dataclasses.replace(weights, blocks=(first, solver, *rest))
+        return shared.forward(stopping, task.context, query[None]).steps
+
+    return jax.vmap(one)(task.queries, task.truth).max()
+
+
+@jax.jit
+def _richardson(gp: GP, task: Task) -> Array:
+    """Unnormalised, with the best constant step for these rows."""
+    spectrum = (
+        jnp.linalg.eigvalsh(gp.covariance(task.context.x, task.context.x)) + gp.noise**2
+    )
+    weights = richardson(gp, 2, 2 / (spectrum[0] + spectrum[-1]), normalize=False)
+
+    def read(state: State, context: Context) -> Normal:
+        return Normal(
+            *(attention.read(row, state.query) for row in weights.readout.values())
+        )
+
+    return 1 + _steps_until_close(weights, read, task)
+
+
+@jax.jit
+def _conjugate_gradient(gp: GP, task: Task) -> Array:
+    def read(state: State, context: Context) -> Normal:
+        z, dot = state.context, functools.partial(attention.inner, context=context)
+        prior = state.query["kernel"] + gp.noise**2
+        return Normal(
+            dot(z["a"], z["label"]), prior - dot(z["a"], z["kernel"] + z["r"])
+        )
+
+    return 2 + _steps_until_close(conjugate_gradient(gp, 3), read, task)
+
+
+def _newton_schulz(gp: GP, task: Task) -> int:
+    def suffices(depth: int) -> bool:
+        weights = newton_schulz(gp, depth, rows=len(task.context.y))
+        found = head.moments(shared.forward(weights, task.context, task.queries))
+        return bool(_is_close(found, task.truth).all())
+
+    return next(filter(suffices, itertools.count(3)))
+
+
+def _richardson_errors(
+    depth: int, spectrum: bounds.Spectrum, *rest: Any
+) -> bounds.MomentErrors:
+    return bounds.richardson_errors(
+        depth, bounds.optimal_step(spectrum), spectrum, *rest
+    )
+
+
+# How its depth is measured, the bound on its errors, and what a step costs.
+SOLVERS: dict[str, tuple[Callable, Callable, str]] = {
+    "Richardson": (
+        _richardson,
+        _richardson_errors,
+        "5 numbers a token\n2n² operations a layer and query",
+    ),
+    "conjugate gradients": (
+        _conjugate_gradient,
+        bounds.conjugate_gradient_errors,
+        "9 numbers a token\n2n² operations a layer and query",
+    ),
+    "Newton–Schulz": (
+        _newton_schulz,
+        bounds.newton_schulz_errors,
+        "4n + 4 numbers a token\n6n³ a layer, once; then 2n² a query",
+    ),
+}
+
+
+def _bound(errors: Callable, gp: GP, n: int) -> int:
+    """For any placing of the rows, and labels of the prior's size."""
+    spectrum = bounds.worst_spectrum(n, gp.amplitude, gp.noise)
+
+    def suffices(depth: int) -> bool:
+        mean, variance = errors(depth, spectrum, gp.amplitude**2, n**0.5)
+        return max(mean / gp.noise, variance / gp.noise**2) <= TOLERANCE
+
+    high = next(2**power for power in itertools.count(2) if suffices(2**power))
+    return bisect.bisect_left(range(high), True, 3, key=suffices)
+
+
+def needed(sizes: Sequence[int], contexts: int) -> pd.DataFrame:
+    """The depth at which the last of 8 queries is first within 1%, over contexts."""
+    rows = []
+    with jax.enable_x64(True):
+        gp = TASKS.typical_gp()
+        for n, (name, (measure, errors, _)) in itertools.product(
+            sizes, SOLVERS.items()
+        ):
+            keys = jax.random.split(priors.stream(n, priors.EVALUATION), contexts)
+            tasks = (
+                jax.jit(TASKS.sample, static_argnums=(1, 2))(key, n, 8) for key in keys
+            )
+            depths = pd.Series([int(measure(gp, task)) for task in tasks])
+            rows.append((name, n, depths.mean(), depths.sem(), _bound(errors, gp, n)))
+    return pd.DataFrame(rows, columns=["solver", "n", "depth", "stderr", "bound"])
+
+
+def draw(table: pd.DataFrame) -> Figure:
+    figure, [[ax]] = panels(size=(10, 5.6))
+    for index, (name, rows) in enumerate(table.groupby("solver", sort=False)):
+        colour, last = f"C{index}", rows.iloc[-1]
+        ax.errorbar(rows.n, rows.depth, 2 * rows.stderr, color=colour, marker="o")
+        ax.plot(rows.n, rows.bound, "--", color=colour)
+        text = f"{name}\n{SOLVERS[str(name)][2]}"
+        ax.annotate(
+            text,
+            (last.n, last.depth),
+            (16, 0),
+            textcoords="offset points",
+            color=colour,
+            va="center",
+        )
+    ax.plot([], [], "ko-", label="measured, ± 2 s.e.")
+    ax.plot([], [], "k--", label="bound, for any rows")
+    ax.set(
+        xscale="log", yscale="log", xlabel="rows n", ylabel="kernel-attention layers"
+    )
+    ax.set_xticks(np.unique(table.n), map(str, np.unique(table.n)))
+    ax.set_xticks([], minor=True)
+    ax.set_title("Depth to be within 1% of the exact GP: RBF prior, d = 8, untrained")
+    ax.legend()
+    return figure

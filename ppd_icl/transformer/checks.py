@@ -1,0 +1,122 @@
+"""Weights that no evaluator can run are refused here, by what is wrong with them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ppd_icl.errors import require
+from ppd_icl.transformer.weights import Block, Head, Matrix, Transformer
+
+
+def _flows(blocks: Iterable[Block], heads: Iterable[Head]) -> set[tuple[str, str]]:
+    """(to, from) for each entry of these blocks' R, and of these heads' V and S."""
+    matrices = [layer.residual for block in blocks for layer in block.layers]
+    matrices += [matrix for head in heads for matrix in (head.value, head.skip)]
+    return {(to, source) for m in matrices for to, row in m.items() for source in row}
+
+
+def _fed_by(sources: set[str], flows: set[tuple[str, str]]) -> set[str]:
+    reached = sources | {to for to, source in flows if source in sources}
+    return sources if reached == sources else _fed_by(reached, flows)
+
+
+def kept(weights: Transformer) -> set[str]:
+    """The channels that are read on a row after its own span: what the cache holds."""
+    names: set[str] = set()
+    for block in weights.blocks:
+        for head in block.heads:
+            if head.keys == "earlier" or (block.on == "query" and head.keys != "query"):
+                names = names.union(*head.value.values(), head.mass, head.pair[1:])
+            if block.on == "earlier":
+                names = names.union(head.value, head.pair[:1])
+    return names
+
+
+def _check_cached(weights: Transformer) -> None:
+    reading, wide = weights.reading, set(weights.wide)
+    own = [head for block in reading if block.on == "context" for head in block.heads]
+    require(
+        all(block.on == "query" for block in weights.answering)
+        and all(head.keys in ("context", "earlier") for head in own)
+        and all(h.keys != "earlier" for b in weights.answering for h in b.heads),
+        "cached weights must update the rows from the rows, and then the query from "
+        "the context; check each block's `on` and each head's `keys`",
+    )
+    require(
+        not any(b.until for b in weights.blocks)
+        and not any(h.guard for h in weights.heads()),
+        "cached weights take no `until` and no `guard`; leave them out",
+    )
+    for block in (block for block in reading if block.on == "earlier"):
+        require(
+            block is reading[-1]
+            and block.steps == len(block.layers) == 1
+            and not block.layers[0].residual
+            and block.written <= wide
+            and all(h.keys == "context" for h in block.heads)
+            and not any(h.skip or h.gate or h.sink or h.mass for h in block.heads),
+            "earlier rows may only add to wide channels by attending to the span, in "
+            "one layer after all others that read it; remove the rest",
+        )
+    # A wide channel holds the span's own places or earlier ones, which keeps the
+    # cache triangular.
+    flows = _flows(reading, (head for head in own if head.keys == "context"))
+    looked_back = {to for h in own if h.keys == "earlier" for to in h.value} & wide
+    held = _fed_by({"position"}, flows) | kept(weights)
+    held = held.union(
+        *(
+            row
+            for b in reading
+            if b.on == "earlier"
+            for h in b.heads
+            for row in h.value.values()
+        )
+    )
+    both = sorted(_fed_by(looked_back, flows) & held)
+    require(
+        not both, f"{both} mix earlier places with the span's own; use two channels"
+    )
+
+
+def checked(weights: Transformer, dtype: Any) -> Transformer:
+    """The weights in the data's precision, once their structure is checked."""
+    heads, wide = list(weights.heads()), set(weights.wide)
+    flows = _flows(weights.blocks, heads)
+    matrices: list[Matrix] = [head.gate for head in heads]
+    rows = [*weights.readout.values(), *(r for m in matrices for r in m.values())]
+    narrow = set().union(
+        *rows, *(h.sink | h.mass for h in heads), *(h.guard or () for h in heads)
+    )
+    scores = [
+        head.score if isinstance(head.score, tuple) else head.pair[1:] for head in heads
+    ]
+    names = narrow.union(
+        wide, *flows, *matrices, *scores, *(b.written for b in weights.blocks)
+    )
+    unknown = sorted(names - set(weights.channels))
+    require(not unknown, f"the weights use {unknown}; add them to `channels`")
+    pairs = flows | {head.pair for head in heads if head.score}
+    mixed = sorted(
+        {*(narrow & wide)}.union(
+            *(p for p in pairs if len(wide & {*p}) == 1 < len({*p}))
+        )
+    )
+    require(
+        not mixed,
+        f"the weights mix wide and narrow channels among {mixed}; pass between them "
+        "by a score or a gate",
+    )
+    if weights.is_cached:
+        _check_cached(weights)
+    else:
+        require(
+            not (wide or weights.span)
+            and not any(
+                h.keys == "earlier" or isinstance(h.score, tuple) for h in heads
+            ),
+            "wide channels, spans and scores of two channels need cached weights; give "
+            "each block an `on`",
+        )
+    return jax.tree.map(lambda weight: jnp.asarray(weight, dtype), weights)
