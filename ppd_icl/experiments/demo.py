@@ -39,14 +39,14 @@ def run() -> Demo:
     lines = [
         f"{len(y)} homes, {len(queries):,} cells ({ours.certified.sum():,} certified), "
         f"{fitted.bins} bins.",
-        f"Solved by {fitted.construction_} in {fitted.precision_}: {ours.depth.max()} "
-        f"kernel-attention layers, {ours.layers.max()} layers in all.",
+        f"Depth {ours.depth.max()} kernel-attention layers; {ours.layers.max()} layers "
+        "in all.",
         "Gap to the exact GP, in $/sq ft:",
     ]
     for name, gap in zip(("mean", "5%", "95%"), gaps.abs().T.to_numpy(), strict=True):
         lines.append(
             f"  {name:<5} RMS {np.sqrt(np.mean(gap**2)):.4f}   worst {gap.max():.4f}"
-            f" ({np.max(gap / exact.sd):.3%} of a predictive sd)"
+            f" ({np.max(gap / exact.sd):.2%} of a predictive sd)"
         )
     figure = predictions.maps(
         X, y.rename("$ / sq ft"), queries.to_numpy(), summaries, grid.shape

@@ -89,16 +89,10 @@ class Cached(Solver):
 
     def prepare(self, problem: Problem, earlier: Any) -> None:
         [gp], context = problem.placed()
-        options, n, self.rows, self.mesh = (
-            problem.options,
-            len(context.y),
-            problem.rows,
-            problem.mesh,
-        )
+        options, self.rows, self.mesh = problem.options, problem.rows, problem.mesh
         if context.mask is None:  # A full table shares the programs of a padded one.
-            context = dataclasses.replace(
-                context, mask=sharding.replicate(np.ones(n, bool), self.mesh)
-            )
+            mask = sharding.replicate(np.ones(self.rows, bool), self.mesh)
+            context = dataclasses.replace(context, mask=mask)
         span = None if options.depth else SPAN
         weights = _weights(problem, gp, context, span)
         is_kept = earlier and span
@@ -138,18 +132,16 @@ def _weights(
     assert construction.whitens is not None
     top = own.amplitude**2 if gp.kernel in kernels.STATIONARY else _top(gp, context)
     degree = (span or problem.rows) * float(top)
-    depth = problem.options.depth or construction.whitens(
-        min(1 + degree / own.noise**2, 1e30)
-    )
-    weights, trusted = _build(
-        construction.build, gp, depth, degree / own.amplitude**2, span
-    )
+    condition, rows = min(1 + degree / own.noise**2, 1e30), degree / own.amplitude**2
+    depth = problem.options.depth or construction.whitens(condition)
+    weights, trusted = _build(construction.build, gp, depth, rows, span)
     try:
         chex.assert_trees_all_close(*jax.device_get(trusted))
         assert weights.kernel is gp.kernel
+        assert not any(b.written & {"one", "label"} for b in weights.reading)
     except (AssertionError, ValueError):
         raise InputError(
             "the construction is declared to whiten, and does not; keep the kernel, "
-            "the scales, the last block and the readout of `newton_schulz(gp, depth)`"
+            "the scales, the labels, the last block and the readout of `newton_schulz`"
         ) from None
     return weights

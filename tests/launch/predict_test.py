@@ -56,7 +56,7 @@ def test_output_round_trips_keeps_rows_in_place_and_defuses_formulas(command):
     )
     assert (
         float(out.splitlines()[1].split(",")[3])
-        == estimator.fit([[0], [1], [2]], [1, 2, 0]).predict([[0.5]])[0]
+        == estimator.fit([[0], [1], [2]], [1, 2, 0]).predict([[0.5], [0]])[0]
     )
 
 

@@ -100,9 +100,7 @@ def test_results_do_not_depend_on_units_or_offsets():
     np.testing.assert_allclose([(mean - 1e9) / 1e5, sd / 1e5], plain, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "options", [{"exact": True}, {"bins": 1024, "tolerance": 1e-4}]
-)
+@pytest.mark.parametrize("options", [{"exact": True}, {"bins": 1024}])
 def test_the_log_transform_gives_a_lognormal(options):
     found = predictive(np.exp(Y), target_transform="log", **options)
     truth = stats.lognorm(SD, scale=np.exp(TRUTH.mean))
@@ -226,8 +224,8 @@ def test_a_large_table_is_fitted_on_a_stated_sample_and_predicted_from_every_row
 def test_limits_are_refused_before_the_memory_is_taken(monkeypatch):
     with pytest.raises(InputError, match="more than 40,000 rows"):
         PPDRegressor().fit(np.zeros((40_001, 1)), np.zeros(40_001))
-    monkeypatch.setattr(limits, "memory_bytes", lambda: 25_000)
-    with pytest.raises(InputError, match="at most 20 rows"):
+    monkeypatch.setattr(limits, "memory_bytes", lambda: 10_000)
+    with pytest.raises(InputError, match="at most 24 rows"):
         predictive()
 
 

@@ -19,6 +19,8 @@ from ppd_icl.training.config import configure
 
 # The rows and the noise's sd.
 TABLES = ((552, 1.25), (552, 0.1), (2000, 0.3), (6000, 0.3))
+# Less kind ones, at which the float32 peers fail or have nothing to add.
+HARDER = ((50, 0.1), (2000, 0.03), (552, 0.001))
 
 
 def table(n: int, noise: float) -> tuple[GP, NDArray, NDArray, NDArray]:
@@ -44,7 +46,8 @@ def _fit_and_predict(n: int, noise: float) -> Iterator[Row]:
     jobs = {
         "default": lambda: ours.fit(x, y).predict(queries, return_std=True),
         "--exact": lambda: exact.fit(x, y).predict(queries, return_std=True),
-    } | peers.installed(*problem)
+        "scikit-learn": peers.scikit_learn(*problem),
+    } | (peers.installed(*problem) if (n, noise) in TABLES else {})
     timed, work = (
         timing.interleaved(jobs, 3 if n > 2000 else 7),
         f"{n:,} rows, noise {noise}",
@@ -127,7 +130,7 @@ def _untrained_accuracy() -> Iterator[Row]:
 
 
 def run() -> Iterator[Row]:
-    for n, noise in TABLES:
+    for n, noise in TABLES + HARDER:
         yield from _fit_and_predict(n, noise)
     yield from _one_query()
     yield from timing.in_fresh_process(_first_run)
