@@ -65,7 +65,18 @@ def test_no_code_compares_the_name_of_a_construction_family_prior_or_kernel():
 
 
 @pytest.mark.parametrize(
-    "file", ["shared", "literal", "attention", "dense", "cached", "checks", "triangle"]
+    "file",
+    [
+        "shared",
+        "literal",
+        "attention",
+        "dense",
+        "cached",
+        "cached_trace",
+        "tokens",
+        "checks",
+        "triangle",
+    ],
 )
 def test_evaluators_name_no_channel_of_a_construction(file):
     tree = ast.parse((PACKAGE / f"transformer/{file}.py").read_text())

@@ -75,13 +75,10 @@ class Prepared:
     ) -> None:
         self.rows, self.mesh = len(y), sharding.mesh(jax.local_devices())
         plans = list(_plans(gps, x, options, earlier and earlier.solver))
-        if earlier:  # Going back to a faster plan would read every row again.
-            keys = [plan.key for plan in plans]
-            plans = (
-                plans[keys.index(earlier.plan.key) :]
-                if earlier.plan.key in keys
-                else plans
-            )
+        keys = [plan.key for plan in plans]
+        if earlier and earlier.plan.key in keys:
+            # Going back to a faster plan would read every row again.
+            del plans[: keys.index(earlier.plan.key)]
         available = limits.check_memory(len(y), min(plan.bytes for plan in plans))
         least = None
         for plan in (plan for plan in plans if plan.bytes <= available):

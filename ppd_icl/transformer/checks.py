@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ppd_icl.errors import require
-from ppd_icl.transformer.weights import Block, Head, Matrix, Transformer
+from ppd_icl.transformer.weights import Block, Head, Transformer
 
 
 def _flows(blocks: Iterable[Block], heads: Iterable[Head]) -> set[tuple[str, str]]:
@@ -65,57 +65,52 @@ def _check_cached(weights: Transformer) -> None:
     flows = _flows(reading, (head for head in own if head.keys == "context"))
     looked_back = {to for h in own if h.keys == "earlier" for to in h.value} & wide
     held = _fed_by({"position"}, flows) | kept(weights)
-    held = held.union(
-        *(
-            row
-            for b in reading
-            if b.on == "earlier"
-            for h in b.heads
-            for row in h.value.values()
-        )
-    )
+    handed_back = _flows((), (h for b in reading if b.on == "earlier" for h in b.heads))
+    held |= {source for _, source in handed_back}
     both = sorted(_fed_by(looked_back, flows) & held)
     require(
         not both, f"{both} mix earlier places with the span's own; use two channels"
     )
 
 
-def checked(weights: Transformer, dtype: Any) -> Transformer:
-    """The weights in the data's precision, once their structure is checked."""
+def _check_channels(weights: Transformer) -> None:
+    """Each has a name that is listed, and meets only channels of its own width."""
     heads, wide = list(weights.heads()), set(weights.wide)
     flows = _flows(weights.blocks, heads)
-    matrices: list[Matrix] = [head.gate for head in heads]
-    rows = [*weights.readout.values(), *(r for m in matrices for r in m.values())]
-    narrow = set().union(
-        *rows, *(h.sink | h.mass for h in heads), *(h.guard or () for h in heads)
-    )
-    scores = [
-        head.score if isinstance(head.score, tuple) else head.pair[1:] for head in heads
-    ]
-    names = narrow.union(
-        wide, *flows, *matrices, *scores, *(b.written for b in weights.blocks)
-    )
-    unknown = sorted(names - set(weights.channels))
-    require(not unknown, f"the weights use {unknown}; add them to `channels`")
-    pairs = flows | {head.pair for head in heads if head.score}
-    mixed = sorted(
-        {*(narrow & wide)}.union(
-            *(p for p in pairs if len(wide & {*p}) == 1 < len({*p}))
+    narrow: set[str] = set().union(*weights.readout.values())
+    names = wide.union(*flows, *(block.written for block in weights.blocks))
+    for head in heads:
+        narrow = narrow.union(
+            *head.gate.values(), head.sink, head.mass, head.guard or ()
         )
-    )
+        names = names.union(
+            head.gate, [head.score] if isinstance(head.score, str) else head.pair
+        )
+    unknown = sorted((names | narrow) - set(weights.channels))
+    require(not unknown, f"the weights use {unknown}; add them to `channels`")
+
+    mixed = narrow & wide
+    for a, b in flows | {head.pair for head in heads if head.score}:
+        if (a in wide) != (b in wide):
+            mixed |= {a, b}
     require(
         not mixed,
-        f"the weights mix wide and narrow channels among {mixed}; pass between them "
-        "by a score or a gate",
+        f"the weights mix wide and narrow channels among {sorted(mixed)}; pass between "
+        "them by a score or a gate",
     )
+
+
+def checked(weights: Transformer, dtype: Any) -> Transformer:
+    """The weights in the data's precision, once their structure is checked."""
+    _check_channels(weights)
     if weights.is_cached:
         _check_cached(weights)
     else:
+        needs_cache = (
+            h.keys == "earlier" or isinstance(h.score, tuple) for h in weights.heads()
+        )
         require(
-            not (wide or weights.span)
-            and not any(
-                h.keys == "earlier" or isinstance(h.score, tuple) for h in heads
-            ),
+            not (weights.wide or weights.span or any(needs_cache)),
             "wide channels, spans and scores of two channels need cached weights; give "
             "each block an `on`",
         )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppd_icl.tasks import Context
-from ppd_icl.transformer import attention, cached, checks
+from ppd_icl.transformer import attention, cached, cached_trace, checks
 from ppd_icl.transformer import weights as w
 
 Step = Callable[..., tuple[w.State, Any]]
@@ -156,7 +156,7 @@ def trace(weights: w.Transformer, context: Context, queries: Array) -> dict[str,
     """
     w.require_fixed_depth(weights)
     if weights.is_cached:
-        return cached.trace(weights, context, queries)
+        return cached_trace.trace(weights, context, queries)
     q, n = len(queries), len(context.y)
 
     def tokens(on_context: Array, on_query: Array) -> Array:
