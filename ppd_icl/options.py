@@ -160,7 +160,7 @@ class Arguments:
         """The one to try first, and any to fall back on."""
         iterative = Construction.of(constructions.conjugate_gradient)
         if self.construction != "auto":
-            chosen = constructions.get(self.construction)
+            chosen = constructions.get(self.construction, "auto")
             if chosen.limit and self.depth == "auto":
                 return Construction.of(chosen.limit), None
             return chosen, None

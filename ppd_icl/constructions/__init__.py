@@ -19,9 +19,14 @@ CONSTRUCTIONS: dict[str, Build] = {
 }
 
 
-def get(construction: str | Build) -> Construction:
-    """The record of a name, of `module:function`, or of a function."""
-    return Construction.of(naming.resolve(construction, CONSTRUCTIONS, "construction"))
+def get(construction: str | Build, *others: str) -> Construction:
+    """The record of a name, of `module:function`, or of a function.
+
+    Args:
+      others: names that the caller has dealt with, for the error to offer too.
+    """
+    known = dict.fromkeys(others) | CONSTRUCTIONS
+    return Construction.of(naming.resolve(construction, known, "construction"))
 
 
 def name_of(construction: Construction) -> str:

@@ -6,12 +6,12 @@ from ppd_icl.models.explicit import Explicit, Mixed
 from ppd_icl.models.family import Family
 from ppd_icl.models.pfn import Standard
 
-FAMILIES: dict[str | Build, Family] = {"pfn": Standard()}
+FAMILIES: dict[str, Family] = {"pfn": Standard()}
 
 
 def get(name: str | Build) -> Family:
     """The family of that name, or the one that runs that construction."""
-    if name in FAMILIES:
+    if isinstance(name, str) and name in FAMILIES:
         return FAMILIES[name]
-    construction = constructions.get(name)
+    construction = constructions.get(name, *FAMILIES)
     return (Mixed if construction.mixes else Explicit)(construction)

@@ -131,6 +131,7 @@ def test_validate(command):
         ("--grid=3 --noise=nan", "finite"),
         ("--grid=3 --lengthscale=1,2", "2 lengthscales"),
         ("--grid=3 --depth=deep", "use auto"),
+        ("--grid=3 --construction=atuo", "use auto, richardson"),
         ("--grid=3 --kernel=cubic", "unknown kernel"),
         ("--grid=3 --transform=log", "positive target"),
         ("--grid=3 --lonlat", "two features"),

@@ -189,6 +189,7 @@ def test_a_batch_that_the_devices_do_not_divide_is_refused_before_any_work(tmp_p
     ("line", "cause"),
     [
         ("train --workdir=w --n_min=9 --n_max=8", "n_min"),
+        ("train --workdir=w --construction=pnf", "use pfn, richardson"),
         ("train --workdir=w --loss=l2", "unknown loss"),
         ("train --workdir=w --processes=2", "--coordinator"),
         ("train", "--workdir"),
