@@ -17,8 +17,8 @@ from ppd_icl.launch import cli
 class Flags(cli.Flags):
     figure: list[str] = cli.flag(
         "all",
-        "Any of 1 to 15, tables and ablation, or all of those; any of depth, mixture, "
-        "shallow and discovery, or studies for those four.",
+        "Any of 1 to 15, tables and ablation, or all of those; any of depth, "
+        "relu_head, mixture, shallow and discovery, or studies for those five.",
     )
     preset: str = cli.flag(
         "quick", "quick, standard, or paper for the published protocol on accelerators."

@@ -7,6 +7,7 @@ from .constructions import newton_schulz as newton_schulz
 from .constructions import richardson as richardson
 from .constructions.readout import calibrated as calibrated
 from .constructions.record import declare as declare
+from .constructions.relu_head import with_relu_head as with_relu_head
 from .distributions import Mixture as Mixture
 from .distributions import Normal as Normal
 from .errors import DivergenceError as DivergenceError
@@ -32,6 +33,7 @@ from .transformer.head import bin_head as bin_head
 from .transformer.head import moments as moments
 from .transformer.shared import forward as forward
 from .transformer.shared import trace as trace
+from .transformer.weights import FeedForward as FeedForward
 from .transformer.weights import Head as Head
 from .transformer.weights import Layer as Layer
 from .transformer.weights import Transformer as Transformer

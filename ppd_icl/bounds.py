@@ -182,6 +182,21 @@ def newton_schulz_depth(eigenvalues: Spectrum, reduction: float) -> int:
     return depth
 
 
+def relu_head_errors(
+    width: ArrayLike, mean_limit: float, variances: tuple[float, float]
+) -> tuple[NDArray, NDArray]:
+    """On the errors of ψ₁ and ψ₂ under `with_relu_head`. Both fall like 1/width².
+
+    For bins within ±b, `total_variation`'s `logit_error` is b times the first, plus b²
+    times the second.
+    """
+    width, (low, high) = np.asarray(width), variances
+    # A chord of 1/τ is off by the squared step in τ^(−½), and one of t² by h²/4.
+    reciprocal = ((low**-0.5 - high**-0.5) / (width - 2)) ** 2
+    product = (6 / width) ** 2 / 16 / low
+    return mean_limit * (reciprocal + product), reciprocal / 2
+
+
 def total_variation(
     errors: MomentErrors,
     noise: float,

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
@@ -26,6 +27,11 @@ def problem(kernel=kernels.rbf, n=12, d=2, q=3, seed=0):
     gp = GP(np.linspace(0.8, 1.3, d), 1.2, 0.5, kernel)
     x = rng.standard_normal((n + q, d)) / d**0.5
     return gp, Context(x[:n], rng.standard_normal(n)), x[n:]
+
+
+def squash(matrix, token):
+    """A feed-forward function."""
+    return jnp.tanh(kernels.matmul(matrix, token))
 
 
 def padded(context, extra=4):

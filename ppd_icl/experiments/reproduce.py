@@ -17,6 +17,7 @@ from ppd_icl.experiments import (
     depth,
     figures,
     jobs,
+    relu_head,
     spatial,
     studies,
     theory,
@@ -97,6 +98,12 @@ def _depth(work: Work) -> list:
     return [(work.name, table, depth.draw(table))]
 
 
+def _relu_head(work: Work) -> list:
+    widths = (16, 64) if work.preset.is_quick else (16, 32, 64, 128, 256, 512, 1024)
+    table = work.table(relu_head.against_width, widths, work.preset.contexts)
+    return [(work.name, table, relu_head.draw(table))]
+
+
 def _probes(work: Work) -> Any:
     table = work.table(studies.probe_table, work.sweeps, work.output)
     return "discovery_probes", table, studies.probe_maps(table)
@@ -140,6 +147,7 @@ PAPER = {
 }
 STUDIES = {
     "depth": Recipe(lambda work: [], _depth),
+    "relu_head": Recipe(lambda work: [], _relu_head),
     "mixture": _curves(catalog.mixture, ["binned_tv", *_COVERAGE], studies.mixture),
     "shallow": _curves(catalog.shallow, [_TV, "coverage_90"], studies.shallow),
     "discovery": _curves(

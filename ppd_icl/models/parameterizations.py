@@ -15,7 +15,7 @@ from jax import Array
 
 from ppd_icl.constructions.record import Construction
 from ppd_icl.errors import require
-from ppd_icl.transformer.weights import Block, Head, Layer, Transformer
+from ppd_icl.transformer.weights import Block, Head, Transformer
 
 if TYPE_CHECKING:
     from ppd_icl.models.model import Model
@@ -94,7 +94,10 @@ def _filled(weights: Transformer) -> Transformer:
         def head(old: Head) -> Head:
             return dataclasses.replace(old, value=matrix, skip=matrix)
 
-        layers = (Layer(tuple(map(head, x.heads)), x.residual) for x in block.layers)
+        layers = (
+            dataclasses.replace(x, heads=tuple(map(head, x.heads)))
+            for x in block.layers
+        )
         return dataclasses.replace(block, layers=tuple(layers))
 
     readout = (

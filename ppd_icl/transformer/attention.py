@@ -181,7 +181,7 @@ def apply_layer(
         for z, added in zip(sides, terms, strict=True):
             for to, term in added.items():
                 z[to] = z[to] + term
-    return w.State(*sides)
+    return w.State(*(map(layer.feed_forward, sides) if layer.feed_forward else sides))
 
 
 def broadcast(state: Any, like: Any) -> Any:

@@ -53,7 +53,7 @@ def _check_cached(weights: Transformer) -> None:
         require(
             block is reading[-1]
             and block.steps == len(block.layers) == 1
-            and not block.layers[0].residual
+            and not (block.layers[0].residual or block.sublayers)
             and block.written <= wide
             and all(h.keys == "context" for h in block.heads)
             and not any(h.skip or h.gate or h.sink or h.mass for h in block.heads),
@@ -78,6 +78,8 @@ def _check_channels(weights: Transformer) -> None:
     heads, wide = list(weights.heads()), set(weights.wide)
     flows = _flows(weights.blocks, heads)
     narrow: set[str] = set().union(*weights.readout.values())
+    for sublayer in (each for block in weights.blocks for each in block.sublayers):
+        narrow.update(sublayer.reads, sublayer.writes)
     names = wide.union(*flows, *(block.written for block in weights.blocks))
     for head in heads:
         narrow = narrow.union(

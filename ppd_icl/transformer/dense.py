@@ -1,5 +1,7 @@
 """Any weights as the paper's dense matrices, over tokens (features, channels)."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -38,11 +40,22 @@ class DenseHead:
 
 
 @struct.dataclass
+class DenseFeedForward:
+    """A token z gains `Write @ function(params, Read @ z)`."""
+
+    Read: Array
+    Write: Array
+    params: Any
+    function: Callable[[Any, Array], Array] = static()
+
+
+@struct.dataclass
 class DenseLayer:
     """It updates the tokens `on`. For cached weights, `rows` is the span being read."""
 
     R: Array
     heads: tuple[DenseHead, ...]
+    feed_forward: DenseFeedForward | None = None
     on: str = static(default="all")
     rows: tuple[int, int] | None = static(default=None)
 
@@ -117,7 +130,11 @@ def densify(
         )
 
     residual = matrix(layer.residual) + jnp.diag(left_out(layer.residual))
-    return DenseLayer(residual, tuple(map(dense_head, layer.heads)))
+    after = None
+    if sub := layer.feed_forward:
+        ends = picked(*sub.reads), picked(*sub.writes).T
+        after = DenseFeedForward(*ends, sub.params, sub.function)
+    return DenseLayer(residual, tuple(map(dense_head, layer.heads)), after)
 
 
 def export(
@@ -138,5 +155,5 @@ def export(
             index = 0 if block.until else step
             for layer in jax.tree.map(lambda weight, i=index: weight[i], block.layers):
                 matrices = densify(layer, weights, d, n)
-                layers.append(DenseLayer(matrices.R, matrices.heads, block.on, rows))
+                layers.append(dataclasses.replace(matrices, on=block.on, rows=rows))
     return layers

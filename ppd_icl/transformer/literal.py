@@ -100,6 +100,12 @@ def _run(
                 _attend(head, weights.kernel, z, groups) for head in matrices.heads
             ]
             new = sum(terms, matmul(z, matrices.R.T))
+            if sub := matrices.feed_forward:
+                each = jax.vmap(sub.function, (None, 0))
+                new += matmul(
+                    each(sub.params, matmul(new, sub.Read.T)).astype(z.dtype),
+                    sub.Write.T,
+                )
             z = new if on == "all" else jnp.where(groups[on][:, None], new, z)
             seen.append(z)
         return z, jnp.stack(seen)

@@ -147,6 +147,7 @@ def run_block(
                 sums = attend_all(head, weights, now, keys_of(head, now), pattern)
                 for to, term in attention.head_term(head, now.z, sums).items():
                     z[to] = z[to] + term
+            z = layer.feed_forward(z) if layer.feed_forward else z
             seen += [z] if watch else []
         return attention.broadcast(z, before), seen
 

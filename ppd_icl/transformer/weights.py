@@ -4,6 +4,8 @@ A token is read-only features x and a few named channels z. A layer does
 
     z_j ← R z_j + Σ_heads (Γ z_j) ⊙ (S z_j + Σ_i w_ij V z_i) / (c·z_j + Σ_i w_ij u·z_i)
 
+and then, on each token by itself, any feed-forward sublayer.
+
 A matrix is `{to_channel: {from_channel: weight}}`, so the structure of the
 pytree is the sparsity pattern.
 
@@ -17,6 +19,7 @@ still one number. `position` is wide, and starts as each row's one-hot place.
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -91,11 +94,36 @@ class Head:
 
 
 @struct.dataclass
+class FeedForward:
+    """A token-wise sublayer: z[writes] += function(params, z[reads]).
+
+    Attributes:
+      function: pure, from `params` and one token's [reads] to its [writes].
+      reads, writes: narrow channels.
+      params: any pytree of arrays. `repeat` gives each step a copy.
+    """
+
+    function: Callable[[Any, Array], Array] = static()
+    reads: tuple[str, ...] = static()
+    writes: tuple[str, ...] = static()
+    params: Any = ()
+
+    def __call__(self, z: dict[str, Array]) -> dict[str, Array]:
+        """The channels after it. They are arrays of rank 2 that broadcast together."""
+        inputs = jnp.stack(jnp.broadcast_arrays(*(z[name] for name in self.reads)), -1)
+        each = jax.vmap(jax.vmap(lambda token: self.function(self.params, token)))
+        outputs = each(inputs).astype(inputs.dtype)
+        chex.assert_shape(outputs, (*inputs.shape[:2], len(self.writes)))
+        return z | {to: z[to] + outputs[..., i] for i, to in enumerate(self.writes)}
+
+
+@struct.dataclass
 class Layer:
-    """Heads, and the rows in which R differs from the identity."""
+    """Heads, the rows in which R differs from the identity, and what comes after."""
 
     heads: tuple[Head, ...] = ()
     residual: Matrix = struct.field(default_factory=dict)
+    feed_forward: FeedForward | None = None
 
     @property
     def uses_kernel(self) -> bool:
@@ -126,9 +154,14 @@ class Block:
         return [head for layer in self.layers for head in layer.heads]
 
     @property
+    def sublayers(self) -> list[FeedForward]:
+        return [layer.feed_forward for layer in self.layers if layer.feed_forward]
+
+    @property
     def written(self) -> set[str]:
         """The channels that the block can change."""
-        matrices = [layer.residual for layer in self.layers]
+        matrices: list[Any] = [layer.residual for layer in self.layers]
+        matrices += [sublayer.writes for sublayer in self.sublayers]
         return set().union(*matrices, *(h.value | h.skip for h in self.heads))
 
 
@@ -139,6 +172,8 @@ def repeat(
 
     def spread(path: tuple[Any, ...], weight: Any) -> Array:
         weight = jnp.asarray(weight, float)
+        if jax.tree_util.GetAttrKey("params") in path:
+            return jnp.broadcast_to(weight, (steps, *weight.shape))
         is_scales = path[-1] == jax.tree_util.GetAttrKey("scales")
         return jnp.broadcast_to(weight, (steps, *weight.shape[-1:] * is_scales))
 

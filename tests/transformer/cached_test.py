@@ -6,10 +6,11 @@ import chex
 import jax
 import numpy as np
 import pytest
-from support import padded, problem
+from support import padded, problem, squash
 
 from ppd_icl import (
     Context,
+    FeedForward,
     Head,
     InputError,
     Layer,
@@ -48,8 +49,16 @@ def every_feature(gp):
         ),
         Head({"w": {"z": 0.2}}, score=("w", "z")),
     )
-    blocks = first, steps, repeat([Layer(on_rows)], 2, on="context"), extend, last
-    blocks += (repeat([Layer(on_query)], 2, on="query"),)
+    on_s = FeedForward(squash, ("s", "label"), ("s",), np.ones((1, 2)))
+    on_mean = FeedForward(squash, ("variance",), ("mean",), np.ones((1, 1)))
+    blocks = (
+        first,
+        steps,
+        repeat([Layer(on_rows, feed_forward=on_s)], 2, on="context"),
+        extend,
+        last,
+    )
+    blocks += (repeat([Layer(on_query, feed_forward=on_mean)], 2, on="query"),)
     return dataclasses.replace(
         weights, blocks=blocks, channels=(*weights.channels, "s")
     )

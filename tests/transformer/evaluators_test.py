@@ -5,9 +5,10 @@ import chex
 import jax
 import numpy as np
 import pytest
-from support import padded, problem
+from support import padded, problem, squash
 
 from ppd_icl import (
+    FeedForward,
     Head,
     InputError,
     Layer,
@@ -44,9 +45,13 @@ def every_feature(gp):
         ),
         Head(skip={"a": {"r": 0.5}}),
     )
+    sublayer = FeedForward(
+        squash, ("a", "label", "kernel"), ("r", "a"), np.eye(2, 3) + 0.3
+    )
     weights = momentum(gp, 3)
     return dataclasses.replace(
-        weights, blocks=(*weights.blocks, repeat([Layer(heads)], 2))
+        weights,
+        blocks=(*weights.blocks, repeat([Layer(heads, feed_forward=sublayer)], 2)),
     )
 
 
