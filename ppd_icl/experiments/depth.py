@@ -152,14 +152,8 @@ def draw(table: pd.DataFrame) -> Figure:
         ax.errorbar(rows.n, rows.depth, 2 * rows.stderr, color=colour, marker="o")
         ax.plot(rows.n, rows.bound, "--", color=colour)
         text = f"{name}\n{SOLVERS[str(name)][2]}"
-        ax.annotate(
-            text,
-            (last.n, last.depth),
-            (16, 0),
-            textcoords="offset points",
-            color=colour,
-            va="center",
-        )
+        beside = ax.get_yaxis_transform()
+        ax.text(1.02, last.depth, text, color=colour, va="center", transform=beside)
     ax.plot([], [], "ko-", label="measured, ± 2 s.e.")
     ax.plot([], [], "k--", label="bound, for any rows")
     ax.set(
