@@ -98,11 +98,12 @@ def _growth() -> list[Row]:
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, *_, **__: events.append(event)
     )
-    model, rounds = estimator(gp), []
+    model, rounds, sizes = estimator(gp), [], set()
     for start, stop in [(0, 200), *((n, n + 1) for n in range(200, 300))]:
         events.clear()
         began = time.perf_counter()
         model.partial_fit(x[start:stop], y[start:stop]).predict(queries[:100], True)
+        sizes.add(model.fitted_.prepared.plan.size)
         compiled = any("compile" in event for event in events)
         rounds.append(
             (time.perf_counter() - began, compiled, psutil.Process().memory_info().rss)
@@ -110,6 +111,7 @@ def _growth() -> list[Row]:
     seconds, compilations, memory = np.array(rounds).T
     work = "100 rounds of partial_fit and predict, from 200 rows"
     return [
+        (work, "size classes", len(sizes), ""),
         (work, "rounds that compile, the fit included", compilations.sum(), ""),
         (work, "median time", float(np.median(seconds)), "s"),
         (
