@@ -13,7 +13,7 @@ test: .venv/.dev
 	$(BIN)/mypy ppd_icl launch
 	$(BIN)/pytest -q -n 2 --dist=loadfile -m "not slow"
 
-# Executes the notebooks and the manual's longer examples, and installs the built package.
+# The notebooks, the manual's examples, the longer measurements, and the built package.
 test-slow: .venv/.dev
 	$(BIN)/pytest -q -n 2 -m slow
 

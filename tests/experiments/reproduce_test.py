@@ -85,6 +85,7 @@ def measured(sweep, n, tmp_path, monkeypatch):
     return jobs.results([sweep], tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("figure", "name", "n"),
     [

@@ -130,6 +130,7 @@ def test_the_audits_probes_fail_as_rarely_as_it_says():
     assert stats.chi2.cdf(audit._LEAST_CHI2, audit.PROBES) < 1e-10
 
 
+@pytest.mark.slow
 def test_a_part_of_the_search_finds_no_false_certificate():
     answers = certificate.search([0, 1, 5, 11], problems=8)
     certified = answers[answers.certified]
