@@ -3,7 +3,7 @@
   ppd-icl benchmark --suite=predict --output=benchmark.csv
 
 Runs are warm and interleaved, and their answers are checked against each other.
-The `benchmark` extra installs tinygp, GPyTorch and more tables.
+The `benchmark` extra installs the peers and more tables.
 """
 
 import dataclasses
@@ -19,7 +19,14 @@ from ppd_icl.launch import cli
 class Flags(cli.OutputFlags):
     suite: list[str] = cli.flag(
         "predict,train,scale,accuracy",
-        "The suites to run. One more, certificate, searches for false certificates.",
+        "The suites to run. There are three more: classes, large (neighbours), and "
+        "certificate, which searches for false certificates.",
+    )
+    heaton_dir: str | None = cli.flag(
+        None, "For large: the folder with the satellite table."
+    )
+    walker_dir: str | None = cli.flag(
+        None, "For large: the folder with the Walker Lake data."
     )
 
 
@@ -31,7 +38,8 @@ def command(flags: Flags) -> None:
         from ppd_icl.experiments.benchmark import suites
         from ppd_icl.tables import writing
 
-        writing.write(suites.run(flags.suite), flags.output)
+        table = suites.run(flags.suite, flags.heaton_dir, flags.walker_dir)
+        writing.write(table, flags.output)
 
 
 if __name__ == "__main__":

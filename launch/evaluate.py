@@ -25,6 +25,11 @@ class Flags(cli.OutputFlags, model_flags.ModelFlags):
     contexts: int = cli.flag(128, "Contexts at each n.")
     queries: int = cli.flag(32, "Queries for each context.")
     seed: int = cli.flag(0, "Of the tasks. No seed gives a task that training sees.")
+    oracle: int | None = cli.flag(
+        None,
+        "Take the truth from MCMC, with this many draws in each of four chains. It "
+        "gives a TV where there is no closed form.",
+    )
 
 
 def command(flags: Flags) -> None:
@@ -49,7 +54,7 @@ def command(flags: Flags) -> None:
         settings |= {"n_min": min(flags.n), "n_max": max(flags.n)}
         model = untrained(configure(parameterization="fixed", **settings))
     sample = flags.n, flags.contexts, flags.queries, flags.seed
-    table = evaluate(model, *sample, settings.get("inputs"))
+    table = evaluate(model, *sample, settings.get("inputs"), flags.oracle)
     for row in table.query("metric == 'invalid' and value > 0").itertuples():
         warn(
             f"at n = {row.n}, {row.value:.1%} of the answers diverged or have a "

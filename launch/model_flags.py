@@ -8,7 +8,7 @@ from ppd_icl.launch import cli
 @dataclasses.dataclass(frozen=True)
 class ModelFlags(cli.Flags):
     prior: str = cli.flag(
-        "rbf", "blr, rbf, matern32, matern52, mixture, or module:function."
+        "rbf", "blr, rbf, matern12, matern32, matern52, mixture, or module:function."
     )
     d: int = cli.flag(8, "The number of features.")
     inputs: str = cli.flag("normal", "Their law: normal, uniform or unit_norm.")
@@ -20,10 +20,17 @@ class ModelFlags(cli.Flags):
     )
     amplitude: float | None = cli.flag(None, "Replaces the prior's.")
     noise: float | None = cli.flag(None, "Replaces the prior's noise sd.")
+    likelihood: str = cli.flag(
+        "normal", "normal, bernoulli, poisson, student_t, or module:name."
+    )
+    df: float | None = cli.flag(None, "Student-t's degrees of freedom. By default 4.")
+    detection_limit: float | None = cli.flag(
+        None, "Context labels below it are censored there."
+    )
     construction: str | None = cli.flag(
         None,
         "richardson, momentum, jacobi, conjugate_gradient, newton_schulz, mixture, "
-        "pfn, or module:function.",
+        "expectation_propagation, pfn, or module:function.",
     )
     depth: int = cli.flag(32, "L, the number of kernel-attention layers.")
     bins: int = cli.flag(256, "C, the number of bins.")

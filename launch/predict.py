@@ -4,11 +4,13 @@
   ppd-icl predict --data=homes.csv --target=price --queries=new.csv --output=out.csv
 
 Writes the query's columns, mean, sd (noise included), the quantiles, and whether
-the answer is certified to be within --tolerance of the exact GP's. Fitted values,
-depth and warnings go to standard error.
+the answer is certified to be within --tolerance of the exact GP's. With neighbours or
+another likelihood, that column says whether the solver converged. Fitted values, depth
+and warnings go to standard error. A target such as <0.2 is read as censored.
 """
 
 import dataclasses
+import logging
 import sys
 
 from ppd_icl import files
@@ -51,16 +53,18 @@ def command(flags: Flags) -> None:
         (flags.queries is None) != (flags.grid is None),
         "say where to predict; give either --queries=FILE or --grid=N",
     )
+    about_data = {"data", "target", "features", "noise_column", "exposure_column"}
     require(
-        not (flags.model and flags.present & {"data", "target", "features"}),
-        "a saved model brings its data; leave out --data, --target and --features",
+        not (flags.model and flags.present & about_data),
+        "a saved model brings its data; leave out --data, --target, --features and any "
+        "column's name",
     )
     outputs = [flags.output, flags.probabilities, flags.plot, flags.save]
     files.check_outputs(
         outputs, [flags.data, flags.queries, flags.model, flags.checkpoint]
     )
     from ppd_icl import PPDRegressor
-    from ppd_icl.regression import reports
+    from ppd_icl.regression import describing, reports
     from ppd_icl.tables.queries import Grid, QueryFile
 
     written = flags.output, flags.probabilities, flags.plot
@@ -70,21 +74,28 @@ def command(flags: Flags) -> None:
     if flags.model:
         estimator = PPDRegressor.load(flags.model, **arguments)
         X, y = estimator.training_table()
+        named = estimator.column_names_
     else:
         estimator = PPDRegressor(**arguments)
-        X, y = flags.read()
+        X, y, keywords = flags.read(estimator)
+        named = {key: column.name for key, column in keywords.items()}
     queries: Grid | QueryFile
     if flags.queries is None:
         queries = Grid(X, flags.grid or 0)
     else:
         target = str(y.name) if flags.plot and X.shape[1] > 2 else None
+        optional = {key: name for key, name in named.items() if key != "censored"}
         queries = QueryFile(
-            flags.queries, list(X), target, flags.decimal, flags.encoding
+            flags.queries, list(X), target, flags.decimal, flags.encoding, optional
+        )
+    if "exposure" in named and "exposure" not in queries.known:
+        logging.getLogger("ppd_icl").info(
+            f"the queries have no {named['exposure']!r}, so their exposure is 1"
         )
     request.check(estimator, queries)
     if not flags.model:
-        estimator.fit(X, y)
-    reports.describe_fit(estimator)
+        estimator.fit(X, y, **keywords)
+    describing.describe_fit(estimator)
     reports.write_predictions(estimator, queries, request, progress=True)
     if flags.save:
         estimator.save(flags.save)

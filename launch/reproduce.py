@@ -18,7 +18,8 @@ class Flags(cli.Flags):
     figure: list[str] = cli.flag(
         "all",
         "Any of 1 to 15, tables and ablation, or all of those; any of depth, "
-        "relu_head, mixture, shallow and discovery, or studies for those five.",
+        "relu_head, likelihoods, neighbors, mixture, shallow and discovery, or "
+        "studies for those.",
     )
     preset: str = cli.flag(
         "quick", "quick, standard, or paper for the published protocol on accelerators."

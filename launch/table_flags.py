@@ -23,22 +23,39 @@ class DataFlags(cli.Flags):
         None, "The files' encoding, if it is not UTF-8, UTF-16 or Windows-1252."
     )
 
-    def read(self) -> Any:
+    noise_column: str | None = cli.flag(
+        None, "A column of known error bars: each label's sd, in the target's units."
+    )
+    exposure_column: str | None = cli.flag(
+        None,
+        "For counts: a column that the rate is multiplied by, such as a time or an "
+        "area.",
+    )
+
+    def read(self, estimator: Any) -> Any:
+        """X, y and the other keywords of the estimator's `fit`."""
         if not (self.data and self.target):
             raise InputError(
                 "the data and the target are needed; give --data=FILE --target=COLUMN"
             )
-        from ppd_icl import read_training
+        from ppd_icl import read_observations
 
-        return read_training(
-            self.data, self.target, self.features, self.decimal, self.encoding
+        return read_observations(
+            self.data,
+            self.target,
+            self.features,
+            self.decimal,
+            self.encoding,
+            noise_column=self.noise_column,
+            exposure_column=self.exposure_column,
+            classes=estimator._options().likelihood.labels.is_binary,
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class EstimatorFlags(cli.Flags):
     kernel: str = cli.flag(
-        "rbf", "rbf, matern32, matern52, linear, or module:function."
+        "rbf", "rbf, matern12, matern32, matern52, linear, or module:function."
     )
     lengthscale: tuple[float, ...] | None = cli.flag(
         None,
@@ -48,9 +65,24 @@ class EstimatorFlags(cli.Flags):
         None, "The function's prior sd, in the target's units. Fitted if left out."
     )
     noise: float | None = cli.flag(
-        None, "The noise's sd, in the target's units. Fitted if left out."
+        None,
+        "The noise's sd, or Student-t's scale, in the target's units. Fitted if left "
+        "out. It may be 0 beside --noise_column.",
     )
-    prior_mean: float | None = cli.flag(None, "By default the target's average.")
+    prior_mean: float | None = cli.flag(
+        None, "The function's. By default the target's average, or else fitted."
+    )
+    likelihood: str = cli.flag(
+        "normal",
+        "normal, bernoulli (two classes), poisson (counts), student_t (outliers), or "
+        "module:name.",
+    )
+    df: float | None = cli.flag(None, "Student-t's degrees of freedom. By default 4.")
+    neighbors: int | None = cli.flag(
+        None,
+        "Each query attends to this many nearest rows only. By default to all, or to "
+        "64 if there are too many.",
+    )
     transform: str | None = cli.flag(
         None, "log: model the logarithm of a positive target."
     )
@@ -61,8 +93,9 @@ class EstimatorFlags(cli.Flags):
     construction: str = cli.flag(
         "auto",
         "auto, newton_schulz, conjugate_gradient, momentum, richardson, jacobi, "
-        "mixture, or module:function. auto chooses between the first two, and takes "
-        "the second at a given --depth.",
+        "mixture, expectation_propagation, or module:function. auto chooses between "
+        "the first two, or takes expectation_propagation where there is no closed "
+        "form.",
     )
     depth: str = cli.flag(
         "auto", "Kernel-attention layers, or auto for as many as certify the answer."
@@ -96,7 +129,9 @@ class EstimatorFlags(cli.Flags):
         None, "The mixture's noise sds. By default three around the fitted one."
     )
     max_fit_rows: int = cli.flag(
-        1500, "Fit the hyperparameters on a random sample of at most this many rows."
+        1500,
+        "The most rows whose joint likelihood the fit works out. Further rows enter by "
+        "the chain rule.",
     )
 
     def arguments(self) -> dict[str, Any]:

@@ -3,7 +3,8 @@
   ppd-icl validate --data=homes.csv --target=price --plot=calibration.png
 
 Writes RMSE, CRPS and log score (lower is better) and the coverage of the central
-50, 90 and 95% intervals, each with its standard error.
+50, 90 and 95% intervals, each with its standard error. Two classes get the log
+score, the Brier score and the error rate. Censored labels get no RMSE or CRPS.
 """
 
 import dataclasses
@@ -29,10 +30,10 @@ def command(flags: Flags) -> None:
     from ppd_icl.tables import writing
 
     canvas.check_format(flags.plot)
-    X, y = flags.read()
     estimator = PPDRegressor(**flags.arguments())
+    X, y, columns = flags.read(estimator)
     scores, held_out = cross_validate(
-        estimator, X, y, flags.folds, flags.seed, progress=True
+        estimator, X, y, flags.folds, flags.seed, progress=True, **columns
     )
     if flags.plot:
         canvas.save(predictions.calibration(held_out, y.name), flags.plot)

@@ -1,6 +1,7 @@
 # The public names: `lazy_loader` and type checkers both read this list.
 from .bins import Binned as Binned
 from .constructions import conjugate_gradient as conjugate_gradient
+from .constructions import expectation_propagation as expectation_propagation
 from .constructions import jacobi as jacobi
 from .constructions import momentum as momentum
 from .constructions import newton_schulz as newton_schulz
@@ -17,10 +18,13 @@ from .evaluation.probes import probe as probe
 from .evaluation.scores import evaluate as evaluate
 from .gp.priors import TaskDistribution as TaskDistribution
 from .kernels import GP as GP
+from .likelihoods.record import Likelihood as Likelihood
 from .models.model import Model as Model
+from .regression.classifier import PPDClassifier as PPDClassifier
 from .regression.estimator import PPDRegressor as PPDRegressor
 from .regression.predictive import Predictive as Predictive
 from .regression.validation import cross_validate as cross_validate
+from .tables.observations import read_observations as read_observations
 from .tables.observations import read_training as read_training
 from .tasks import Context as Context
 from .training.config import configure as configure

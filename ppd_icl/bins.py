@@ -142,15 +142,12 @@ class Binned:
         return jnp.sum(each._widths * (below + above), -1) + beyond
 
 
-def mass_outside(distribution: Normal | Mixture, edges: Array) -> Array:
+def mass_outside(distribution: Any, edges: Array) -> Array:
     low, high = (jnp.full_like(distribution.mean, edge) for edge in edges[[0, -1],])
     return distribution.cdf(low) + distribution.survival(high)
 
 
-def integrate(distribution: Normal | Mixture, edges: Array) -> Binned:
-    """The exact bin probabilities of a distribution truncated to the edges."""
-    chex.assert_rank(edges, 1)
-    mixture = distribution.as_mixture()
+def _normal_masses(mixture: Mixture, edges: Array) -> Array:
     mean, sd = mixture.parts.mean[..., None], mixture.parts.sd[..., None]
     z = (jnp.expand_dims(edges, range(mean.ndim - 1)) - mean) / sd
     # Differences of the nearer tail keep their digits on both sides of the mean.
@@ -158,6 +155,24 @@ def integrate(distribution: Normal | Mixture, edges: Array) -> Binned:
     left, right = tail[..., :-1], tail[..., 1:]
     straddles = (z[..., :-1] < 0) & (z[..., 1:] > 0)
     mass = jnp.where(straddles, 1 - left - right, jnp.abs(right - left))
-    mass = jnp.sum(mixture.weights[..., None] * mass, -2)
+    return jnp.sum(mixture.weights[..., None] * mass, -2)
+
+
+def _masses(distribution: Any, edges: Array) -> Array:
+    def tails(edge: Array) -> tuple[Array, Array]:
+        y = jnp.full_like(distribution.mean, edge)
+        return distribution.cdf(y), distribution.survival(y)
+
+    below, above = (jnp.moveaxis(a, 0, -1) for a in jax.lax.map(tails, edges))
+    return abs(jnp.where(below[..., 1:] < 0.5, jnp.diff(below), jnp.diff(above)))
+
+
+def integrate(distribution: Any, edges: Array) -> Binned:
+    """The exact bin probabilities of a distribution truncated to the edges."""
+    chex.assert_rank(edges, 1)
+    if type(distribution) in (Normal, Mixture):
+        mass = _normal_masses(distribution.as_mixture(), edges)
+    else:
+        mass = _masses(distribution, edges)
     log_probabilities = jnp.log(mass / mass.sum(-1, keepdims=True))
     return Binned(edges, log_probabilities, mass_outside(distribution, edges))

@@ -34,14 +34,27 @@ def check_rows(x: Array, y: Array) -> None:
     chex.assert_type([1.0 * x, 1.0 * y], float)
 
 
+def _by_differences(x: Array, y: Array) -> Array:
+    """‖x_i − y_j‖². Differences do not cancel, and a few of them fuse into one pass."""
+    check_rows(x, y)
+
+    def add(total: Any, pair: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + (pair[0][:, None] - pair[1][None, :]) ** 2, None
+
+    total = add(0.0, (x[:, 0], y[:, 0]))[0]
+    if x.shape[1] > 16:  # A gradient then keeps no matrix for each feature.
+        return jax.lax.scan(jax.checkpoint(add), total, (x.T[1:], y.T[1:]))[0]
+    for pair in zip(x.T[1:], y.T[1:], strict=True):
+        total = add(total, pair)[0]
+    return total
+
+
 @jax.custom_jvp
 def squared_distance(x: Array, y: Array) -> Array:
     """‖x_i − y_j‖²."""
     check_rows(x, y)
     if x.shape[1] <= EXACT_FEATURES or len(x) == len(y) == 1:
-        # Differences do not cancel, and their sum fuses into one pass.
-        terms = [(u[:, None] - v[None, :]) ** 2 for u, v in zip(x.T, y.T, strict=True)]
-        return sum(terms[1:], terms[0])
+        return _by_differences(x, y)
     x2, y2 = (jnp.sum(u**2, 1, keepdims=True) for u in (x, y))
     left = jnp.hstack([-2 * x, x2, jnp.ones_like(x2)])
     return matmul(left, jnp.hstack([y, jnp.ones_like(y2), y2]).T)
@@ -64,10 +77,12 @@ def _squared_distance_jvp(
     return squared_distance(x, y), tangent
 
 
-def _distance(x: Array, y: Array) -> Array:
-    r2 = squared_distance(x, y)
-    # The square root has no derivative at 0, where the Matérn kernels' is 0.
-    return jnp.where(r2 > 0, jnp.sqrt(jnp.where(r2 > 0, r2, 1)), 0)
+def _root(r2: Array) -> Array:
+    """With a finite gradient at 0, for a change below rounding.
+
+    A test for r² > 0 would not do: the compiler may work r² out twice, and differently.
+    """
+    return jnp.sqrt(jnp.maximum(r2, 0) + jnp.finfo(r2.dtype).eps ** 2)
 
 
 def linear(x: Array, y: Array) -> Array:
@@ -80,13 +95,19 @@ def rbf(x: Array, y: Array) -> Array:
     return jnp.exp(-0.5 * squared_distance(x, y))
 
 
+def matern12(x: Array, y: Array) -> Array:
+    """exp(−r): the exponential kernel of geostatistics. Its draws are rough."""
+    # Its kink would turn an error of eps in r², or in r²'s gradient, into one of √eps.
+    return jnp.exp(-_root(_by_differences(x, y)))
+
+
 def matern32(x: Array, y: Array) -> Array:
-    r = 3**0.5 * _distance(x, y)
+    r = 3**0.5 * _root(squared_distance(x, y))
     return (1 + r) * jnp.exp(-r)
 
 
 def matern52(x: Array, y: Array) -> Array:
-    r = 5**0.5 * _distance(x, y)
+    r = 5**0.5 * _root(squared_distance(x, y))
     return (1 + r + r**2 / 3) * jnp.exp(-r)
 
 
@@ -96,7 +117,7 @@ def exponential(x: Array, y: Array) -> Array:
 
 
 # Functions of the distance alone, with values from 0 to 1.
-STATIONARY = (rbf, matern32, matern52)
+STATIONARY = (rbf, matern12, matern32, matern52)
 KERNELS = {kernel.__name__: kernel for kernel in (linear, *STATIONARY)}
 
 

@@ -4,13 +4,18 @@ from pathlib import Path
 
 import psutil
 
-from ppd_icl.errors import require
+from ppd_icl.errors import InputError, require
 
-MAX_ROWS = 40_000
+MAX_ROWS = 2_000_000
+MAX_CELLS = 20_000_000
+# With more rows than these, a query attends to its neighbours only.
+DENSE_ROWS, DENSE_APPROXIMATE_ROWS = 40_000, 4_000
+MAX_NEIGHBORS = 1024
 MAX_BINS = 16_384
 MAX_DEPTH = 4096
 MAX_JOINT = 5_000
 MAX_DRAWS = 10_000
+MAX_CLASSES = 100
 MAX_SETTINGS = 100
 MAX_FEATURES = 500
 
@@ -18,8 +23,13 @@ MAX_FEATURES = 500
 def check_table(rows: int, features: int) -> None:
     require(
         rows <= MAX_ROWS,
-        f"the data have more than {MAX_ROWS:,} rows, the limit for attention over "
-        "all pairs; take a random sample, or split the table by region",
+        f"the data have more than {MAX_ROWS:,} rows, which is the limit; take a "
+        "random sample, or split the table by region",
+    )
+    require(
+        rows * features <= MAX_CELLS,
+        f"the data have more than {MAX_CELLS:,} cells, which is the limit; use fewer "
+        "features or rows",
     )
     require(
         features <= MAX_FEATURES,
@@ -39,12 +49,12 @@ def memory_bytes() -> float:
 def check_memory(rows: int, needed: float) -> float:
     """Refuses rows that need more bytes than there are; returns how many there are."""
     available = 0.9 * memory_bytes()
-    require(
-        needed <= available,
-        f"{rows:,} rows need {needed / 2**30:.1f} GiB, and this machine has "
-        f"{available / 2**30:.1f}; take a random sample of at most "
-        f"{min(rows * (available / needed) ** 0.5, rows):,.0f} rows",
-    )
+    if needed > available:
+        raise InputError(
+            f"{rows:,} rows need {needed / 2**30:.1f} GiB, and this machine has "
+            f"{available / 2**30:.1f}; give neighbors, or take a random sample of at "
+            f"most {min(rows * (available / needed) ** 0.5, rows):,.0f} rows",
+        )
     return available
 
 

@@ -33,3 +33,18 @@ def name_of(function: str | Function) -> str:
         return function
     name = getattr(function, "__qualname__", type(function).__qualname__)
     return f"{function.__module__}:{name}"
+
+
+def stored_name(function: Function, kind: str) -> str:
+    """`name_of`, or a refusal if that name would not lead back to the function."""
+    name = name_of(function)
+    try:
+        found = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError):
+        found = None
+    require(
+        found is function,
+        f"the {kind} cannot be saved, since no module has it by name; define it with "
+        "`def` at the top level of a module",
+    )
+    return name

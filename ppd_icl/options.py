@@ -7,13 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ppd_icl import constructions, kernels, limits
+from ppd_icl import constructions, kernels, likelihoods, limits
 from ppd_icl.constructions.record import Construction
 from ppd_icl.errors import InputError, require, require_choice
 from ppd_icl.kernels import GP
+from ppd_icl.likelihoods.record import Likelihood
 from ppd_icl.models.model import Model
 from ppd_icl.training.model_file import load_model
 from ppd_icl.transformer.weights import Transformer
+
+# A query's neighbours, where the table is too large for all rows and none were given.
+NEIGHBORS = 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,6 +26,7 @@ class Options:
 
     Attributes:
       fallback: under `auto`, the construction for rows that the first does not suit.
+      has_closed_form: the noise is normal, and no label is censored.
     """
 
     kernel: kernels.Kernel
@@ -46,6 +51,9 @@ class Options:
     mixture_lengthscales: NDArray | None
     mixture_noises: NDArray | None
     max_fit_rows: int
+    likelihood: Likelihood
+    has_closed_form: bool
+    neighbors: int | None
 
     def __post_init__(self) -> None:
         """Refuses what is wrong only in company."""
@@ -72,6 +80,44 @@ class Options:
             self.normalize or self.step is not None,
             "without normalisation the step must suit the data; give a step",
         )
+        require(
+            not (self.neighbors and self.construction.mixes),
+            "the mixture does not work with neighbors, which over "
+            f"{limits.DENSE_ROWS:,} "
+            "rows need; leave one of them out, or use fewer rows",
+        )
+        self._check_likelihood()
+
+    def _check_likelihood(self) -> None:
+        closed = {
+            "exact": self.exact,
+            "a checkpoint": self.model,
+            "this construction": not self.construction.approximates,
+        }
+        for name, is_used in closed.items():
+            require(
+                self.has_closed_form or not is_used,
+                f"{name} needs normal noise and no censored label; leave it out, and "
+                "expectation_propagation is used",
+            )
+        require(
+            not self.log or self.likelihood == likelihoods.NORMAL,
+            "the log transform needs normal noise; leave it out, or take the logarithm "
+            "of the target yourself",
+        )
+        require(
+            self.noise is None or self.likelihood.has_noise,
+            "this likelihood has no noise to give; leave noise out",
+        )
+
+    @property
+    def approximates(self) -> bool:
+        return self.construction.approximates and not self.exact
+
+    @property
+    def certifies(self) -> bool:
+        """Whether answers can be bounded against the exact GP on all the rows."""
+        return not (self.approximates or self.neighbors)
 
     @property
     def _keywords(self) -> dict[str, Any]:
@@ -85,8 +131,12 @@ class Options:
             "bins": self.bins,
             "the mixture": construction.mixes,
             "a checkpoint": self.model,
+            "neighbors": self.neighbors,
             "this construction": not (
-                self.exact or construction.calibrated or construction.whitens
+                self.exact
+                or construction.calibrated
+                or construction.whitens
+                or construction.approximates
             ),
         }
         for name, lacks in lacking.items():
@@ -94,9 +144,23 @@ class Options:
                 not lacks,
                 f"covariances and joint draws do not work with {name}; leave that out",
             )
+        require(
+            self.latent or self.likelihood == likelihoods.NORMAL,
+            "under this likelihood, covariances and joint draws are of f; use latent",
+        )
 
     def weights(self, gp: GP, depth: int) -> Transformer:
+        if self.construction.approximates:
+            # A site that moves by less than this leaves about the tolerance unsettled.
+            settled = {"tolerance": self.tolerance / 2, "stops": not self.depth}
+            return self.construction.build(
+                gp, depth, likelihood=self.likelihood, **settled
+            )
         return self.construction.build(gp, depth, **self._keywords)
+
+
+def _is_zero(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and value == 0
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -124,18 +188,30 @@ class Arguments:
     mixture_lengthscales: ArrayLike | None = None
     mixture_noises: ArrayLike | None = None
     max_fit_rows: int = 1500
+    likelihood: Any = "normal"
+    df: float | None = None
+    neighbors: int | None = None
 
-    def _options(self) -> Options:
+    def _options(self, rows: int = 0, is_censored: bool = False) -> Options:
         require_choice("precision", self.precision, ("auto", "float32", "float64"))
         require_choice("transform", self.target_transform or "none", ("none", "log"))
         require(self.tolerance is not None, "tolerance is None; give a number")
-        (construction, fallback), model = self._constructions(), self._model()
+        likelihood = likelihoods.get(self.likelihood, self._numbers("df"))
+        has_closed_form = likelihood == likelihoods.NORMAL and not is_censored
+        neighbors = self._count("neighbors", 1, limits.MAX_NEIGHBORS, None)
+        chosen = self._constructions(has_closed_form)[0]
+        if rows > (
+            limits.DENSE_APPROXIMATE_ROWS if chosen.approximates else limits.DENSE_ROWS
+        ):
+            neighbors = neighbors or NEIGHBORS
+        construction, fallback = self._constructions(has_closed_form, bool(neighbors))
+        model = self._model()
         depths = construction.least_depth, 16 * limits.MAX_DEPTH, "auto"
         return Options(
             kernel=model.gp.kernel if model else kernels.get(self.kernel),
             lengthscale=self._numbers("lengthscale", many=True),
             amplitude=self._numbers("amplitude"),
-            noise=self._numbers("noise"),
+            noise=0.0 if _is_zero(self.noise) else self._numbers("noise"),
             prior_mean=self._numbers("prior_mean", signed=True),
             construction=construction,
             fallback=fallback,
@@ -154,9 +230,14 @@ class Arguments:
             mixture_lengthscales=self._numbers("mixture_lengthscales", many=True),
             mixture_noises=self._numbers("mixture_noises", many=True),
             max_fit_rows=self._count("max_fit_rows", 2, np.inf),
+            likelihood=likelihood,
+            has_closed_form=has_closed_form,
+            neighbors=neighbors,
         )
 
-    def _constructions(self) -> tuple[Construction, Construction | None]:
+    def _constructions(
+        self, has_closed_form: bool = True, is_local: bool = False
+    ) -> tuple[Construction, Construction | None]:
         """The one to try first, and any to fall back on."""
         iterative = Construction.of(constructions.conjugate_gradient)
         if self.construction != "auto":
@@ -164,7 +245,15 @@ class Arguments:
             if chosen.limit and self.depth == "auto":
                 return Construction.of(chosen.limit), None
             return chosen, None
-        if self.depth != "auto" or self.checkpoint is not None or self.exact:
+        if not has_closed_form:
+            return Construction.of(constructions.expectation_propagation), None
+        # A cache is no use where each query has rows of its own.
+        if (
+            is_local
+            or self.depth != "auto"
+            or self.checkpoint is not None
+            or self.exact
+        ):
             return iterative, None
         return Construction.of(constructions.newton_schulz), iterative
 

@@ -37,7 +37,7 @@ def split(tree: Any, over: Mesh) -> Any:
     )
 
 
-def on_each_device(function: Callable[[Any, jax.Array], Any], over: Mesh) -> Callable:
+def on_each_device(function: Callable[[Any, Any], Any], over: Mesh) -> Callable:
     """Inside `jit`: each device runs `function(common, its rows)`, at its own pace."""
     rows = PartitionSpec(AXIS)
     return jax.shard_map(
@@ -49,7 +49,7 @@ def on_each_device(function: Callable[[Any, jax.Array], Any], over: Mesh) -> Cal
     )
 
 
-def scatter(array: Any, over: Mesh) -> jax.Array:
+def scatter(array: Any, over: Mesh) -> Any:
     """Outside `jit`: splits the leading axis over the devices."""
     return jax.device_put(array, NamedSharding(over, PartitionSpec(AXIS)))
 

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from ppd_icl.distributions import Normal
 from ppd_icl.kernels import check_rows
 
 
@@ -26,7 +25,7 @@ class Context:
     x: Any
     y: Any
     mask: Any = None
-    extra: dict[str, Array] = struct.field(default_factory=dict)
+    extra: dict[str, Any] = struct.field(default_factory=dict)
 
     def masked(self, values: Array) -> Array:
         """`values`, [..., n], with zeros on padding."""
@@ -53,13 +52,14 @@ class Context:
 class Task:
     """A context with queries [q, d], their labels [q] and their true PPD.
 
-    `truth` is conditional on the hyperparameters that the task was drawn with.
+    `truth` is conditional on the hyperparameters that the task was drawn with. It
+    is None where there is no closed form.
     """
 
     context: Context
     queries: Array
     targets: Array
-    truth: Normal
+    truth: Any
 
 
 def padded_size(n: int) -> int:

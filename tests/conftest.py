@@ -19,6 +19,15 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _free_programs():
+    """Each live program holds memory maps, of which Linux gives a process 65,530."""
+    yield
+    import jax
+
+    jax.clear_caches()
+
+
 @pytest.fixture
 def x64():
     import jax

@@ -14,8 +14,8 @@ from ppd_icl.models import families
 # A part imports from itself and from earlier lines only.
 LEVELS = [
     "errors distributions",
-    "naming files sharding bins bounds limits likelihoods",
-    "kernels",
+    "naming files sharding bins bounds limits",
+    "kernels likelihoods",
     "tasks units",
     "gp transformer tables",
     "constructions datasets plots",

@@ -118,9 +118,10 @@ def test_a_function_and_its_name_behave_alike(name):
     )
     chex.assert_trees_all_equal(vars(by_name), vars(by_function))
     kind = "learnable" if ppd_icl.constructions.get(name).trainable else "fixed"
+    small = SMALL | {"depth": max(4, ppd_icl.constructions.get(name).least_depth)}
     models = (
         ppd_icl.untrained(
-            configure(**SMALL, construction=c, prior=p, parameterization=kind)
+            configure(**small, construction=c, prior=p, parameterization=kind)
         )
         for c, p in ((name, "mixture"), (CONSTRUCTIONS[name], priors.mixture))
     )

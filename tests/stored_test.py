@@ -49,7 +49,7 @@ def test_other_files_are_refused(tmp_path):
     with pytest.raises(ppd_icl.InputError, match="is not a ppd-icl model"):
         ppd_icl.load_model(STORED / "regressor-v1.json")
     later = json.loads((STORED / "regressor-v1.json").read_text()) | {
-        "format_version": 3
+        "format_version": 99
     }
     (tmp_path / "later.json").write_text(json.dumps(later))
     with pytest.raises(ppd_icl.InputError, match="upgrade"):

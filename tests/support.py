@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 SKLEARN_KERNELS = {
     kernels.linear: sk.DotProduct(0.0),
     kernels.rbf: sk.RBF(),
+    kernels.matern12: sk.Matern(nu=0.5),
     kernels.matern32: sk.Matern(nu=1.5),
     kernels.matern52: sk.Matern(nu=2.5),
 }

@@ -2,6 +2,7 @@
 
 from ppd_icl import naming
 from ppd_icl.constructions.conjugate_gradient import conjugate_gradient
+from ppd_icl.constructions.expectation_propagation import expectation_propagation
 from ppd_icl.constructions.jacobi import jacobi
 from ppd_icl.constructions.mixture import mixture_head
 from ppd_icl.constructions.momentum import momentum
@@ -16,6 +17,7 @@ CONSTRUCTIONS: dict[str, Build] = {
     "conjugate_gradient": conjugate_gradient,
     "newton_schulz": newton_schulz,
     "mixture": mixture_head,
+    "expectation_propagation": expectation_propagation,
 }
 
 

@@ -29,6 +29,7 @@ from ppd_icl.constructions import readout
 from ppd_icl.constructions.conjugate_gradient import step_layers
 from ppd_icl.constructions.record import Build, declare
 from ppd_icl.distributions import Mixture, mix
+from ppd_icl.gp import error_bars
 from ppd_icl.kernels import GP
 from ppd_icl.tasks import Context
 from ppd_icl.transformer import shared
@@ -128,16 +129,16 @@ def heads(
     probes = rademacher(len(context.y), PROBES) if probes is None else probes
 
     def head(gp: GP) -> tuple[Array, Any]:
+        rows, jacobian = error_bars.scaled(gp, context)
+
         def lane(probe: Array, shift: Array) -> Output:
-            probed = dataclasses.replace(
-                context, extra=context.extra | {"probe": probe}
-            )
+            probed = dataclasses.replace(rows, extra=rows.extra | {"probe": probe})
             return shared.forward(build(gp, depth, shift), probed, queries)
 
         out = jax.vmap(jax.vmap(lane, (None, 0)), (0, None))(probes, jnp.array(SHIFTS))
         log_det = out.readout["log_det"][..., 0].sum(1).mean()
         out = jax.tree.map(lambda lanes: lanes[0, 0], out)
-        return -(out.readout["fit"][0] + log_det) / 2, read(gp, out, context)
+        return jacobian - (out.readout["fit"][0] + log_det) / 2, read(gp, out, rows)
 
     return jax.lax.map(head, settings)
 

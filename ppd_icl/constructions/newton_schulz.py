@@ -30,14 +30,37 @@ from ppd_icl.transformer.weights import Head, Layer, Transformer, repeat
 ROWS = 1024
 
 
+def gains_for(low: Any, steps: int) -> jax.Array:
+    """g for each step, for a spectrum from `low` to 1."""
+    return jax.lax.scan(
+        lambda low, _: bounds.newton_schulz_step(low), low, length=steps
+    )[1]
+
+
+def correction(g: Any) -> Layer:
+    """A step's second layer, once `m` holds AZ."""
+    correct = Head({"z": {"m": -(g**1.5) / 2}}, score=("z", "z"))
+    return Layer((correct,), {"z": {"z": 1.5 * g**0.5}})
+
+
+def query_layers(gp: GP, labels: str = "label") -> list[Layer]:
+    """The query's two layers, once ZZᵀ ≈ A⁻¹. They leave the moments of f."""
+    attend = (
+        Head({"w": {"z": gp.amplitude**2}}),
+        Head({"variance": {"one": gp.amplitude**2}}, keys="query"),
+    )
+    moments = (
+        Head({"mean": {labels: 1}}, score=("w", "z")),
+        Head({"variance": {"one": -1}}, score=("w", "w"), keys="query"),
+    )
+    return [Layer(attend), Layer(moments)]
+
+
 @jax.jit(static_argnames="steps")
 def _gains(gp: GP, steps: int, rows: Any) -> jax.Array:
     """For a spectrum from σ²/(nα² + σ²) to 1, or as much as the steps can lift."""
     low = gp.noise**2 / (rows * gp.amplitude**2 + gp.noise**2)
-    low = jnp.maximum(low, min(10 * 6.75**-steps, 0.5))
-    return jax.lax.scan(
-        lambda low, _: bounds.newton_schulz_step(low), low, length=steps
-    )[1]
+    return gains_for(jnp.maximum(low, min(10 * 6.75**-steps, 0.5)), steps)
 
 
 def _start(gp: GP, depth: int, per_layer: bool) -> dict[str, Any]:
@@ -73,7 +96,6 @@ def newton_schulz(
         root=True,
     )
     multiply = Head({"m": {"z": signal}}, skip={"m": {"z": noise}})
-    correct = Head({"z": {"m": -(g**1.5) / 2}}, score=("z", "z"))
 
     # These three join a span to those before it.
     look_back = Head({"w": {"z": signal}}, keys="earlier")
@@ -83,7 +105,7 @@ def newton_schulz(
     first = Layer((place, look_back) if span else (place,))
     step = [
         Layer((multiply, discount) if span else (multiply,), {"m": {}}),
-        Layer((correct,), {"z": {"z": 1.5 * g**0.5}}),
+        correction(g),
     ]
     blocks = [
         repeat([first], frozen=True, on="context"),
@@ -92,19 +114,8 @@ def newton_schulz(
     if span:
         blocks.append(repeat([Layer((extend,))], frozen=True, on="earlier"))
 
-    attend = (
-        Head({"w": {"z": signal}}),
-        Head({"variance": {"one": signal}}, keys="query"),
-    )
-    moments = (
-        Head({"mean": {"label": 1}}, score=("w", "z")),
-        Head({"variance": {"one": -1}}, score=("w", "w"), keys="query"),
-    )
     return Transformer(
-        blocks=(
-            *blocks,
-            repeat([Layer(attend), Layer(moments)], frozen=True, on="query"),
-        ),
+        blocks=(*blocks, repeat(query_layers(gp), frozen=True, on="query")),
         readout={"mean": {"mean": 1.0}, "variance": {"variance": 1.0, "one": noise}},
         scales=gp.scales,
         kernel=gp.kernel,

@@ -22,6 +22,8 @@ class Construction:
     can_stop: bool = False
     whitens: Callable[[float], int] | None = None
     mixes: bool = False
+    approximates: bool = False
+    shallowest: int = 2
     trainable: bool = True
     start: Callable[[GP, int, bool], dict[str, Any]] | None = None
     tuned: Build | None = None
@@ -35,7 +37,8 @@ class Construction:
 
     @property
     def least_depth(self) -> int:
-        return 3 if self.calibrated or self.whitens or self.mixes else 2
+        has_readout = self.calibrated or self.whitens or self.mixes
+        return max(self.shallowest, 3 if has_readout else 2)
 
     def takes(self, keyword: str) -> bool:
         return keyword in inspect.signature(self.build).parameters
@@ -52,6 +55,9 @@ def declare(**facts: Any) -> Callable[[Declared], Declared]:
       whitens: it takes `rows` and `span`, leaves ZᵀAZ ≈ I in `z`, and ends with
         `newton_schulz`'s last block. The value maps a condition number to a depth.
       mixes: it is one head of a mixture, as `mixture_head` is.
+      approximates: it takes `likelihood`, `tolerance` and `stops`, and reads out f and
+        `unsettled`, as `expectation_propagation` does. Others assume normal noise.
+      shallowest: the least depth that it takes.
       trainable: False if its gradients cannot be trusted.
       start: `(gp, depth, per_layer) -> {keyword: array}`, the arguments that training
         moves. `per_layer` says that each layer may have feature scales of its own.

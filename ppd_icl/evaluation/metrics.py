@@ -1,5 +1,7 @@
 """How far a binned prediction is from the truth, query by query."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -55,22 +57,48 @@ def continuous_tv(truth: Normal | Mixture, q: Binned) -> Array:
     return jnp.sum(mass(low, high) / inside - jnp.exp(log_level) * (high - low), -1)
 
 
-@jax.jit
-def compare(q: Binned, truth: Normal | Mixture, targets: Array) -> dict[str, Array]:
+def _against_labels(q: Binned, targets: Array, is_discrete: bool) -> dict[str, Array]:
+    """What needs no truth. An interval covers a whole number by its share of a bin."""
+    inside = jnp.clip(targets, q.edges[1], q.edges[-1])  # End bins take the rest.
+    values = {
+        "log_score": -q.log_density(inside),
+        "crps": q.crps(targets),
+        "prediction_mse": (q.mean - targets) ** 2,
+    }
+    if is_discrete:
+        whole = jnp.expand_dims(bins.midpoints(q.edges), range(targets.ndim))
+        steps = whole >= targets[..., None]
+        values["crps"] = jnp.sum((jnp.cumsum(q.probabilities, -1) - steps) ** 2, -1)
+    for level in LEVELS:
+        low, high = q.quantile(0.5 - level / 200), q.quantile(0.5 + level / 200)
+        share = jnp.minimum(high, targets + 0.5) - jnp.maximum(low, targets - 0.5)
+        is_hit = (low <= targets) & (targets <= high)
+        values[f"coverage_{level}"] = share.clip(0) if is_discrete else 1.0 * is_hit
+        values[f"width_{level}"] = high - low
+    return values
+
+
+@jax.jit(static_argnames="is_discrete")
+def compare(
+    q: Binned, truth: Any, targets: Array, is_discrete: bool = False
+) -> dict[str, Array]:
     """Every metric, for each query. Lower is better, except for coverage.
 
     Coverage is the truth's own mass in the central interval. That has the mean
     of counting hits, and far less noise.
+
+    Args:
+      truth: a closed form, an oracle's bins, or None for the metrics that need none.
     """
-    p = bins.integrate(truth, q.edges)
-    inside = jnp.clip(targets, q.edges[1], q.edges[-1])  # End bins take the rest.
-    values = {
-        "binned_tv": binned_tv(p, q),
-        "continuous_tv": continuous_tv(truth, q),
-        "kl": binned_kl(p, q),
-        "log_score": -q.log_density(inside),
-        "crps": q.crps(targets),
-        "prediction_mse": (q.mean - targets) ** 2,
+    values = _against_labels(q, targets, is_discrete)
+    if truth is None:
+        return values
+    p = truth if isinstance(truth, Binned) else bins.integrate(truth, q.edges)
+    gaps = {"binned_tv": binned_tv(p, q)}
+    if p is not truth:
+        gaps["continuous_tv"] = continuous_tv(truth, q)
+    values = gaps | {"kl": binned_kl(p, q)} | values
+    values |= {
         "first_moment_mse": (q.mean - p.mean) ** 2,
         "second_moment_mse": (q.variance + q.mean**2 - p.variance - p.mean**2) ** 2,
         "true_width_90": p.quantile(0.95) - p.quantile(0.05),
@@ -78,5 +106,4 @@ def compare(q: Binned, truth: Normal | Mixture, targets: Array) -> dict[str, Arr
     for level in LEVELS:
         low, high = q.quantile(0.5 - level / 200), q.quantile(0.5 + level / 200)
         values[f"coverage_{level}"] = truth.cdf(high) - truth.cdf(low)
-        values[f"width_{level}"] = high - low
     return values

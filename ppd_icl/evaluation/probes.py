@@ -75,6 +75,10 @@ def probe(
         contexts >= 4 and steps >= 1,
         "a probe needs at least 4 contexts and 1 step; use more",
     )
+    require(
+        model.architecture.tasks.has_closed_form,
+        "a probe looks for the closed form's solvers; probe a model of normal noise",
+    )
     batch = scores.draw(model.architecture.tasks, n, contexts, queries, seed)
     tokens, targets = jax.device_get(_observe(model, batch, steps))
     require(

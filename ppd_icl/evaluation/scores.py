@@ -14,7 +14,7 @@ from ppd_icl import bins
 from ppd_icl.distributions import Mixture, Normal
 from ppd_icl.errors import require
 from ppd_icl.evaluation import metrics
-from ppd_icl.gp import exact, priors
+from ppd_icl.gp import exact, oracle, priors
 from ppd_icl.models.model import Model, predict
 from ppd_icl.tasks import Task
 from ppd_icl.transformer import head
@@ -89,10 +89,40 @@ def _binned(answers: Unbinned, edges: Array) -> tuple[bins.Binned, Array]:
 
 def score(model: Model, batch: Task) -> pd.DataFrame:
     """`summarize` for the model's answers on its own bins."""
-    return summarize(predict_batch(model, batch), model.edges, batch)
+    is_discrete = model.architecture.tasks.likelihood_record.labels.is_discrete
+    return summarize(predict_batch(model, batch), model.edges, batch, is_discrete)
 
 
-def summarize(answers: Unbinned, edges: Array, batch: Task) -> pd.DataFrame:
+def with_oracle(model: Model, batch: Task, draws: int, seed: int = 0) -> Task:
+    """The same tasks, with the truth from MCMC in four chains of `draws` each."""
+    tasks = model.architecture.tasks
+    require(draws >= 100, f"oracle is {draws}; use at least 100 draws, such as 2000")
+    require(
+        tasks.has_one_gp(),
+        "the oracle needs a prior with fixed hyperparameters; leave the oracle out",
+    )
+    oracle.require_installed()
+    found = []
+    with jax.enable_x64(True):
+        gp, edges, precise = jax.tree.map(
+            lambda a: np.asarray(a, None if a.dtype == bool else float),
+            (model.gp, model.edges, batch),
+        )
+        for i in range(len(batch.targets)):
+            task = jax.tree.map(lambda a, i=i: a[i], precise)
+            key = jax.random.fold_in(priors.stream(seed, priors.ORACLE), i)
+            inputs = gp, task.context, task.queries, edges, key
+            found.append(
+                oracle.posterior(tasks.likelihood_record, *inputs, draws=draws)
+            )
+        truth = jax.tree.map(lambda *a: np.array(a, np.float32), *found)
+    binned = dataclasses.replace(truth.binned, edges=model.edges)
+    return dataclasses.replace(batch, truth=truth._replace(binned=binned))
+
+
+def summarize(
+    answers: Unbinned, edges: Array, batch: Task, is_discrete: bool = False
+) -> pd.DataFrame:
     """The columns `metric`, `value` and `stderr`.
 
     `invalid` is the share of answers that diverged or have a variance ≤ 0. They
@@ -100,9 +130,13 @@ def summarize(answers: Unbinned, edges: Array, batch: Task) -> pd.DataFrame:
     the mean of x.
     """
     binned, valid = _binned(answers, edges)
-    values = metrics.compare(binned, batch.truth, batch.targets)
+    is_sampled = isinstance(batch.truth, oracle.Oracle)
+    truth = batch.truth.binned if is_sampled else batch.truth
+    values = metrics.compare(binned, truth, batch.targets, is_discrete)
+    if is_sampled:
+        values["oracle_tv"] = batch.truth.error
     # A truth with no mass inside the bins has no binned form to be compared with.
-    comparable = np.isfinite(values["true_width_90"])
+    comparable = np.isfinite(values.get("true_width_90", 0))
     rows = []
     for name, value in (values | {"invalid": ~valid}).items():
         if name != "invalid":
@@ -122,18 +156,24 @@ def evaluate(
     queries: int = 32,
     seed: int = 0,
     inputs: str | None = None,
+    oracle: int | None = None,
 ) -> pd.DataFrame:
     """`score` at each context size, on the model's own prior, with its layer counts.
 
     Args:
       inputs: another law of the inputs, for covariate shift.
+      oracle: take the truth from MCMC, with this many draws in each of four chains.
+        Without it, a prior with no closed form gets only the metrics that need none.
     """
     tasks = model.architecture.tasks
     tasks = dataclasses.replace(tasks, inputs=inputs or tasks.inputs)
     require(n and min(n) >= 1, "n must list positive context sizes, such as 64,128")
-    tables = {
-        size: score(model, draw(tasks, size, contexts, queries, seed)) for size in n
-    }
+    tables = {}
+    for size in n:
+        batch = draw(tasks, size, contexts, queries, seed)
+        if oracle is not None:
+            batch = with_oracle(model, batch, oracle, seed)
+        tables[size] = score(model, batch)
     table = pd.concat(tables, names=["n"]).reset_index(0).reset_index(drop=True)
     depth, layers = model.layer_counts()
     return table.assign(depth=depth, layers=layers)

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from ppd_icl import datasets
 from ppd_icl.plots import predictions
-from ppd_icl.regression import reports
+from ppd_icl.regression import describing
 from ppd_icl.regression.estimator import PPDRegressor
 from ppd_icl.tables.queries import Grid
 
@@ -30,7 +30,7 @@ def run() -> Demo:
     grid = sacramento_grid()
     queries = grid.table()
     fitted = PPDRegressor(bins=256).fit(X, y)
-    reports.describe_fit(fitted)
+    describing.describe_fit(fitted)
     ours, exact = (
         m.predict_distribution(queries) for m in (fitted, fitted.exact_twin())
     )

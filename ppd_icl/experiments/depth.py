@@ -18,8 +18,9 @@ from matplotlib.figure import Figure
 from ppd_icl import bounds
 from ppd_icl.constructions import conjugate_gradient, newton_schulz, richardson
 from ppd_icl.distributions import Normal
-from ppd_icl.gp import priors
+from ppd_icl.gp import exact, neighbors, priors
 from ppd_icl.kernels import GP
+from ppd_icl.options import NEIGHBORS
 from ppd_icl.plots.canvas import panels
 from ppd_icl.tasks import Context, Task
 from ppd_icl.transformer import attention, head, shared
@@ -88,6 +89,18 @@ def _newton_schulz(gp: GP, task: Task) -> int:
     return next(filter(suffices, itertools.count(3)))
 
 
+def _on_neighbors(measure: Callable, gp: GP, task: Task) -> int:
+    """Each query has its own rows, and is compared with the exact GP of those."""
+    x, y, queries = jax.device_get((task.context.x, task.context.y, task.queries))
+
+    def one(query: Array, near: Array) -> int:
+        context = Context(x[near], y[near])
+        truth = exact.posterior(gp, context, query)
+        return int(measure(gp, Task(context, query, truth.mean, truth)))
+
+    return max(map(one, queries[:, None], neighbors.Search(x)(queries, NEIGHBORS)))
+
+
 def _richardson_errors(
     depth: int, spectrum: bounds.Spectrum, *rest: Any
 ) -> bounds.MomentErrors:
@@ -114,6 +127,15 @@ SOLVERS: dict[str, tuple[Callable, Callable, str]] = {
         "4n + 4 numbers a token\n6n³ a layer, once; then 2n² a query",
     ),
 }
+LOCAL = {
+    f"{name}, {NEIGHBORS} neighbours": (
+        functools.partial(_on_neighbors, SOLVERS[name][0]),
+        SOLVERS[name][1],
+        "to within 1% of the GP of those rows\nthe cost does not grow with n",
+    )
+    for name in ("Richardson", "conjugate gradients")
+}
+SOLVERS |= LOCAL
 
 
 def _bound(errors: Callable, gp: GP, n: int) -> int:
@@ -141,20 +163,21 @@ def needed(sizes: Sequence[int], contexts: int) -> pd.DataFrame:
                 jax.jit(TASKS.sample, static_argnums=(1, 2))(key, n, 8) for key in keys
             )
             depths = pd.Series([int(measure(gp, task)) for task in tasks])
-            rows.append((name, n, depths.mean(), depths.sem(), _bound(errors, gp, n)))
+            bound = _bound(errors, gp, min(n, NEIGHBORS) if name in LOCAL else n)
+            rows.append((name, n, depths.mean(), depths.sem(), bound))
     return pd.DataFrame(rows, columns=["solver", "n", "depth", "stderr", "bound"])
 
 
 def draw(table: pd.DataFrame) -> Figure:
-    figure, [[ax]] = panels(size=(10, 5.6))
+    figure, [[ax]] = panels(size=(11, 5.6))
     for index, (name, rows) in enumerate(table.groupby("solver", sort=False)):
-        colour, last = f"C{index}", rows.iloc[-1]
-        ax.errorbar(rows.n, rows.depth, 2 * rows.stderr, color=colour, marker="o")
-        ax.plot(rows.n, rows.bound, "--", color=colour)
-        text = f"{name}\n{SOLVERS[str(name)][2]}"
-        beside = ax.get_yaxis_transform()
-        ax.text(1.02, last.depth, text, color=colour, va="center", transform=beside)
-    ax.plot([], [], "ko-", label="measured, ± 2 s.e.")
+        style = {"color": f"C{index}", "label": f"{name}\n{SOLVERS[str(name)][2]}"}
+        ax.plot(rows.n, rows.depth, "o-", **style)
+        ax.errorbar(
+            rows.n, rows.depth, 2 * rows.stderr, color=style["color"], fmt="none"
+        )
+        ax.plot(rows.n, rows.bound, "--", color=style["color"])
+    ax.plot([], [], "k-", label="measured, ± 2 s.e.")
     ax.plot([], [], "k--", label="bound, for any rows")
     ax.set(
         xscale="log", yscale="log", xlabel="rows n", ylabel="kernel-attention layers"
@@ -162,5 +185,5 @@ def draw(table: pd.DataFrame) -> Figure:
     ax.set_xticks(np.unique(table.n), map(str, np.unique(table.n)))
     ax.set_xticks([], minor=True)
     ax.set_title("Depth to be within 1% of the exact GP: RBF prior, d = 8, untrained")
-    ax.legend()
+    figure.legend(loc="outside right center", labelspacing=1.2)
     return figure

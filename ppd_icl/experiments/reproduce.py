@@ -17,12 +17,15 @@ from ppd_icl.experiments import (
     depth,
     figures,
     jobs,
+    likelihoods,
+    neighbors,
     relu_head,
     spatial,
     studies,
     theory,
 )
 from ppd_icl.experiments.catalog import Preset
+from ppd_icl.gp import oracle
 from ppd_icl.plots import canvas
 from ppd_icl.training import config as configs
 from ppd_icl.training import model_file
@@ -104,6 +107,28 @@ def _relu_head(work: Work) -> list:
     return [(work.name, table, relu_head.draw(table))]
 
 
+def _likelihood_sweeps(work: Work) -> list[jobs.Sweep]:
+    oracle.require_installed()  # Before an hour of training, not after.
+    return likelihoods.sweeps(work.preset)
+
+
+def _likelihoods(work: Work) -> list:
+    table = pd.concat(
+        work.table(likelihoods.against_oracle, sweep, work.output, work.preset.is_quick)
+        for sweep in work.sweeps
+    )
+    return [(work.name, table, likelihoods.draw(table))]
+
+
+def _neighbors(work: Work) -> list:
+    sizes: tuple = (2, 4, 8, 16), (4, 16, 64, 256), 2048, 32
+    table = work.table(
+        neighbors.against_exact,
+        *(((2,), (4, 16), 64, 2) if work.preset.is_quick else sizes),
+    )
+    return [(work.name, table, neighbors.draw(table))]
+
+
 def _probes(work: Work) -> Any:
     table = work.table(studies.probe_table, work.sweeps, work.output)
     return "discovery_probes", table, studies.probe_maps(table)
@@ -148,6 +173,8 @@ PAPER = {
 STUDIES = {
     "depth": Recipe(lambda work: [], _depth),
     "relu_head": Recipe(lambda work: [], _relu_head),
+    "likelihoods": Recipe(_likelihood_sweeps, _likelihoods),
+    "neighbors": Recipe(lambda work: [], _neighbors),
     "mixture": _curves(catalog.mixture, ["binned_tv", *_COVERAGE], studies.mixture),
     "shallow": _curves(catalog.shallow, [_TV, "coverage_90"], studies.shallow),
     "discovery": _curves(

@@ -14,7 +14,7 @@ from ppd_icl.experiments import demo, jobs
 from ppd_icl.experiments.catalog import Preset
 from ppd_icl.files import PathLike
 from ppd_icl.plots import predictions
-from ppd_icl.regression import validation
+from ppd_icl.regression import scoring, validation
 from ppd_icl.regression.estimator import PPDRegressor
 from ppd_icl.tables.queries import Grid
 
@@ -120,8 +120,8 @@ def walker(
         cells = np.arange(0, len(y), stride)
         parts = np.array_split(cells, -(-len(cells) // 13_000))  # Each has 256 bins.
         found = (estimator.predict_distribution(X.iloc[i]) for i in parts)
-        rows = map(validation.pointwise, found, (y.to_numpy()[i] for i in parts))
-        return validation.summarize(pd.concat(rows, ignore_index=True))
+        rows = map(scoring.pointwise, found, (y.to_numpy()[i] for i in parts))
+        return scoring.summarize(pd.concat(rows, ignore_index=True))
 
     with warnings.catch_warnings(action="ignore", category=PPDWarning):
         estimators = _estimators(own, data, output)

@@ -6,6 +6,8 @@ Like JAX's Cholesky factorisation, these functions give NaN when A is not
 positive definite to working precision. No jitter is added.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -33,13 +35,22 @@ def factorize(gp: GP, context: Context) -> tuple[Array, Array]:
     return factor, solve_triangular(factor, context.y, lower=True)
 
 
+def function_at(
+    gp: GP, context: Context, factor: Array, whitened: Array, queries: Array
+) -> tuple[Normal, Array]:
+    """f at each query, from the results of `factorize`; and L⁻¹k, [n, q]."""
+    k = context.masked(gp.covariance(queries, context.cleaned(queries).x))
+    v = solve_triangular(factor, k.T, lower=True)
+    variance = gp.latent_variance(queries) - jnp.sum(v**2, 0)
+    return Normal(matmul(whitened, v), variance), v
+
+
 def condition(
     gp: GP, context: Context, factor: Array, whitened: Array, queries: Array
 ) -> Normal:
     """The PPD at each query, from the results of `factorize`."""
-    k = context.masked(gp.covariance(queries, context.cleaned(queries).x))
-    v = solve_triangular(factor, k.T, lower=True)
-    return Normal(matmul(whitened, v), gp.variance(queries) - jnp.sum(v**2, 0))
+    f, v = function_at(gp, context, factor, whitened, queries)
+    return Normal(f.mean, gp.variance(queries) - jnp.sum(v**2, 0))
 
 
 @jax.jit
@@ -64,3 +75,25 @@ def mixture_posterior(settings: GP, context: Context, queries: Array) -> Mixture
         return log_marginal_likelihood(gp, context), posterior(gp, context, queries)
 
     return mix(*jax.lax.map(under, settings))
+
+
+class Latent(NamedTuple):
+    """For white ε, f is `root` ε at the rows; at a query, N(`cross` ε, `variance`)."""
+
+    root: Array
+    cross: Array
+    variance: Array
+
+
+def latent(gp: GP, context: Context, queries: Array) -> Latent:
+    """By eigenvalues, since G alone is singular. Those lost in rounding count as 0."""
+    gram = context.masked(context.masked(gp.covariance(context.x, context.x)).T)
+    values, vectors = jnp.linalg.eigh(gram)
+    # Largest first, so that padding gets the last entries of ε.
+    values, vectors = values[None, ::-1], vectors[:, ::-1]
+    is_kept = values > 4 * jnp.finfo(gram.dtype).eps * values.max()
+    sd = jnp.sqrt(jnp.where(is_kept, values, 1))
+    k = context.masked(gp.covariance(queries, context.x))
+    cross = matmul(k, vectors * is_kept / sd)
+    variance = gp.latent_variance(queries) - jnp.sum(cross**2, 1)
+    return Latent(vectors * is_kept * sd, cross, jnp.maximum(variance, 0))

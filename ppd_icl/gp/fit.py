@@ -1,37 +1,25 @@
-"""Hyperparameters by maximum marginal likelihood, from several starts.
+"""Hyperparameters by maximum marginal likelihood. The data are in standard units."""
 
-The data are expected in standard units. The kernel and its gradient come from JAX,
-so any kernel works; LAPACK inverts A, in a third of the work of differentiating a
-Cholesky factorisation.
-"""
-
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import threadpoolctl
-from jax import Array
 from numpy.typing import NDArray
-from scipy import optimize
-from scipy.linalg import lapack
 
 from ppd_icl import kernels
 from ppd_icl.errors import require
+from ppd_icl.gp import constant, neighbors, objectives
+from ppd_icl.gp.search import BOUNDS, STARTS, Space, descend, search
 from ppd_icl.kernels import GP
+from ppd_icl.likelihoods.record import Likelihood, Row
 
-# A free noise is bounded as a share of the amplitude, which keeps A solvable.
-BOUNDS = {"lengthscale": (1e-3, 1e3), "amplitude": (1e-3, 1e3), "noise": (1e-4, 1e3)}
-
-# (lengthscale / √d, noise / amplitude), from wiggly to nearly linear.
-STARTS = ((0.04, 0.3), (0.2, 0.5), (1.0, 0.5), (4.0, 0.1))
-
-# Each start gets a few iterations; those within this many nats of the best go on.
-_SCOUTING_ITERATIONS, _CONTENDERS, _NATS = 15, 2, 20.0
-
-_FAILED = 1e12
+# The chain rule takes this many of its terms, each given this many earlier rows.
+TERMS, EARLIER = 4096, 20
 
 # Up to here BLAS threads gain little, and on a busy machine they spin waiting for
 # each other, which makes a fit a hundred times as slow.
@@ -44,72 +32,55 @@ class Fit(NamedTuple):
     Attributes:
       at_bound: (name, index, "lower" or "upper") for each value that ended there.
       gain: nats of log likelihood over labels that are pure noise.
+      mean: what was added to the prior mean.
     """
 
     gp: GP
     at_bound: list[tuple[str, int, str]]
     gain: float
     free: int
+    mean: float = 0.0
 
 
-@dataclasses.dataclass(frozen=True)
-class _Layout:
-    """Which hyperparameters the optimiser's vector holds, as logarithms."""
-
-    kernel: kernels.Kernel
-    groups: tuple[int, ...]
-    free: tuple[str, ...]
-
-    @property
-    def names(self) -> list[tuple[str, int]]:
-        count = {"lengthscale": max(self.groups) + 1}
-        return [(name, i) for name in self.free for i in range(count.get(name, 1))]
-
-    def gp(self, theta: Any, given: dict[str, Any]) -> GP:
-        values = dict(given)
-        for name in self.free:
-            index = [i for i, (other, _) in enumerate(self.names) if other == name]
-            values[name] = (
-                np.e ** theta[np.array(index) if name == "lengthscale" else index[0]]
-            )
-        if "noise" in self.free:
-            values["noise"] *= values["amplitude"]
-        values["lengthscale"] = values["lengthscale"][np.array(self.groups)]
-        return GP(**values, kernel=self.kernel)
+def space_of(
+    x: NDArray,
+    kernel: kernels.Kernel,
+    given: dict[str, Any] | None,
+    groups: tuple[int, ...] | None,
+) -> Space:
+    """Those of `lengthscale`, `amplitude` and `noise` that are not given."""
+    given = {name: np.asarray(v, np.float64) for name, v in (given or {}).items()}
+    if kernel is kernels.linear and "lengthscale" not in given:
+        given.setdefault("amplitude", np.float64(1))  # Only α/ℓ matters.
+    free = {name: ends for name, ends in BOUNDS.items() if name not in given}
+    require(
+        len(x) > 1 or not free,
+        "one row (1 sample) is too few to fit hyperparameters; add rows, or give "
+        "the lengthscale, amplitude and noise",
+    )
+    return Space(kernel, groups or tuple(range(x.shape[1])), given, free)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _system(layout: _Layout, theta: Array, given: dict[str, Any], x: Array) -> Array:
-    gp = layout.gp(theta, given)
-    return gp.covariance(x, x) + gp.noise**2 * jnp.eye(len(x))
+@contextlib.contextmanager
+def _working_on(rows: int) -> Iterator[None]:
+    threads = 1 if rows <= _ONE_THREAD_ROWS else None
+    with jax.enable_x64(True), threadpoolctl.threadpool_limits(threads, "blas"):
+        yield
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _gradient(
-    layout: _Layout,
-    theta: Array,
-    given: dict[str, Any],
-    x: Array,
-    upper: Array,
-    b: Array,
-) -> Array:
-    """½ tr((A⁻¹ − bbᵀ) ∂A), from the upper triangle of A⁻¹ and b = A⁻¹y."""
-    weights = upper * (1 - jnp.eye(len(x)) / 2) - jnp.outer(b, b) / 2
-    return jax.vjp(lambda t: _system(layout, t, given, x), theta)[1](weights)[0]
+def _result(space: Space, theta: NDArray, gain: float) -> Fit:
+    at_bound = [
+        (*name, side)
+        for name, value, ends in zip(space.names, theta, space.ends, strict=True)
+        for side, end in zip(("lower", "upper"), ends, strict=True)
+        if abs(value - end) < 0.05
+    ]
+    gp, mean = space.at(theta)
+    return Fit(gp, at_bound, gain, len(theta), mean)
 
 
-def _objective(
-    theta: NDArray, layout: _Layout, given: dict[str, Any], x: NDArray, y: NDArray
-) -> tuple[float, NDArray]:
-    """−log p(y) without its constant, and the gradient."""
-    a = np.asarray(_system(layout, theta, given, x))
-    factor, failed = lapack.dpotrf(a.T, lower=True)
-    if failed or not np.isfinite(np.diag(factor)).all():
-        return _FAILED, np.zeros_like(theta)
-    b = lapack.dpotrs(factor, y, lower=True)[0]
-    value = y @ b / 2 + np.log(np.diag(factor)).sum()
-    lower = lapack.dpotri(factor, lower=True, overwrite_c=True)[0]
-    return value, np.asarray(_gradient(layout, theta, given, x, lower.T, b))
+def _pure_noise(y: NDArray) -> float:
+    return len(y) / 2 * (1 + np.log(max(np.mean(y**2), np.finfo(float).tiny)))
 
 
 def fit(
@@ -118,63 +89,91 @@ def fit(
     kernel: kernels.Kernel = kernels.rbf,
     given: dict[str, Any] | None = None,
     groups: tuple[int, ...] | None = None,
+    bars: NDArray | None = None,
+    exact_rows: int | None = None,
 ) -> Fit:
-    """Fits those of `lengthscale`, `amplitude` and `noise` that are not given.
+    """Under normal noise, fits the hyperparameters that are not given.
 
     Args:
       groups: for each column, the index of its lengthscale. By default its own.
+      bars: each row's known error bar.
+      exact_rows: with more rows than this, the later ones enter by the chain rule.
     """
-    given = {
-        name: np.asarray(value, np.float64) for name, value in (given or {}).items()
-    }
-    if kernel is kernels.linear and "lengthscale" not in given:
-        given.setdefault("amplitude", np.float64(1))  # Only α/ℓ matters.
-    free = tuple(name for name in BOUNDS if name not in given)
-    layout = _Layout(kernel, groups or tuple(range(x.shape[1])), free)
-    if not free:
-        return Fit(layout.gp(None, given), [], np.inf, 0)
-    require(
-        len(y) > 1,
-        "one row (1 sample) is too few to fit hyperparameters; add rows, or give "
-        "the lengthscale, amplitude and noise",
+    space = space_of(x, kernel, given, groups)
+    if not space.bounds:
+        return Fit(space.at(None)[0], [], np.inf, 0)
+    variance = 0 * y if bars is None else bars**2
+    if exact_rows is not None and exact_rows < len(y):
+        with _working_on(exact_rows):
+            return _by_chain_rule(space, x, y, variance, exact_rows)
+    with _working_on(len(y)):
+        best = search(lambda: objectives.closed_form(x, y, variance), space)
+    return _result(space, best.x, _pure_noise(y) - best.fun)
+
+
+def _by_chain_rule(
+    space: Space, x: NDArray, y: NDArray, variance: NDArray, head: int
+) -> Fit:
+    """In a fixed random order. Neighbours come from all rows, so none is too fine."""
+    order = np.random.default_rng(0).permutation(len(y))
+    x, y, variance = x[order], y[order], variance[order]
+    rows = np.unique(np.linspace(head, len(y) - 1, TERMS).astype(int))
+    first = (
+        objectives.closed_form(x[:head], y[:head], variance[:head]) if head else None
     )
-    bounds = np.log([BOUNDS[name] for name, _ in layout.names])
 
-    def start(lengthscale: float, noise: float) -> tuple[float, ...]:
-        guess = {"lengthscale": lengthscale * x.shape[1] ** 0.5, "noise": noise}
-        return tuple(np.log(guess.get(name, 1.0)) for name, _ in layout.names)
+    def groups(lengthscale: Any) -> neighbors.Groups:
+        near = neighbors.earlier(x / lengthscale, rows, EARLIER)
+        return neighbors.gather(x, y, variance, rows, near)
 
-    def descend(theta: Any, iterations: int) -> optimize.OptimizeResult:
-        return optimize.minimize(
-            _objective,
-            np.asarray(theta),
-            (layout, given, x, y),
-            "L-BFGS-B",
-            jac=True,
-            bounds=bounds,
-            options={"maxiter": iterations, "ftol": 1e-8, "maxcor": 30},
-        )
-
-    threads = 1 if len(y) <= _ONE_THREAD_ROWS else None
-    with jax.enable_x64(True), threadpoolctl.threadpool_limits(threads, "blas"):
-        starts = dict.fromkeys(start(*pair) for pair in STARTS)
-        scouts = sorted(
-            (descend(t, _SCOUTING_ITERATIONS) for t in starts), key=lambda r: r.fun
-        )
-        contenders = [r for r in scouts[:_CONTENDERS] if r.fun < scouts[0].fun + _NATS]
-        best = min(
-            (r if r.success else descend(r.x, 200) for r in contenders),
-            key=lambda r: r.fun,
-        )
-    require(
-        best.fun < _FAILED,
-        "the covariance matrix is singular at every start; give a larger noise",
+    is_free = "lengthscale" in space.bounds
+    near, starts = (
+        groups(1 if is_free else space.at(np.zeros(len(space.names)))[0].lengthscale),
+        STARTS,
     )
-    at_bound = [
-        (*name, side)
-        for name, value, ends in zip(layout.names, best.x, bounds, strict=True)
-        for side, end in zip(("lower", "upper"), ends, strict=True)
-        if abs(value - end) < 0.05
-    ]
-    pure_noise = len(y) / 2 * (1 + np.log(max(np.mean(y**2), np.finfo(float).tiny)))
-    return Fit(layout.gp(best.x, given), at_bound, pure_noise - best.fun, len(bounds))
+    gaps = np.linalg.norm(near.x - near.x[:, -1:], axis=2)[near.real].clip(0)
+    if is_free and gaps.any():  # Structure can be as fine as the rows are dense.
+        spacing = float(np.median(gaps[gaps > 0]))
+        ends = min(BOUNDS["lengthscale"][0], spacing / 100), BOUNDS["lengthscale"][1]
+        space = dataclasses.replace(space, bounds=space.bounds | {"lengthscale": ends})
+        starts += ((spacing, 0.3),) * (spacing < STARTS[0][0] / 2)  # type: ignore[assignment]
+    objective = objectives.chain_rule(near, first)
+    best = search(lambda: objective, space, starts, 1e-6)
+    if is_free and max(space.groups):  # The fitted scales change which rows are near.
+        objective = objectives.chain_rule(
+            groups(space.at(best.x)[0].lengthscale), first
+        )
+        best = descend(objective, space, best.x, 200, 1e-6)
+    return _result(space, best.x, _pure_noise(np.append(y[:head], y[rows])) - best.fun)
+
+
+def propagate(
+    likelihood: Likelihood,
+    x: NDArray,
+    rows: Row,
+    space: Space,
+    spread: float,
+    fits_mean: bool,
+) -> Fit:
+    """Under any likelihood, by expectation propagation's marginal likelihood.
+
+    Args:
+      spread: about how much f varies.
+    """
+    bounds = space.bounds | (
+        {"prior_mean": (np.exp(-100), np.exp(100))} if fits_mean else {}
+    )
+    if not bounds:
+        return Fit(space.at(None)[0], [], np.inf, 0)
+    if likelihood.labels.is_binary and "amplitude" in bounds:
+        bounds["amplitude"] = 1e-3, 100  # By there the logistic curve is a step.
+    space = dataclasses.replace(space, bounds=bounds, spread=spread)
+    with _working_on(len(x)):
+        make = functools.partial(objectives.Propagated, likelihood, x, rows)
+        best = search(make, space, precision=1e-5)
+    flat = (
+        constant.fit(likelihood, rows, 0, spread).misfit
+        if space.given.keys() < set(BOUNDS)
+        else np.inf
+    )
+    return _result(space, best.x, flat - best.fun)

@@ -16,16 +16,17 @@ import numpy as np
 from jax import Array
 from scipy import optimize, special
 
-from ppd_icl import kernels, naming
+from ppd_icl import kernels, likelihoods, naming
 from ppd_icl.errors import require, require_choice
 from ppd_icl.gp import exact
 from ppd_icl.kernels import GP
+from ppd_icl.likelihoods.record import Likelihood
 from ppd_icl.tasks import Context, Task
 
 Prior = Callable[[Array, int], GP]
 
 # Folded into every seed, so no two uses of one seed share a task.
-TRAINING, VALIDATION, EVALUATION, INITIALISATION = range(4)
+TRAINING, VALIDATION, EVALUATION, INITIALISATION, ORACLE = range(5)
 
 
 def stream(seed: int | Array, purpose: int) -> Array:
@@ -41,6 +42,10 @@ def blr(key: Array, d: int) -> GP:
 
 def rbf(key: Array, d: int) -> GP:
     return GP(jnp.full(d, 0.8))
+
+
+def matern12(key: Array, d: int) -> GP:
+    return GP(jnp.full(d, 0.8), kernel=kernels.matern12)
 
 
 def matern32(key: Array, d: int) -> GP:
@@ -73,13 +78,18 @@ def mixture(key: Array, d: int) -> GP:
 
 # The priors that draw from a finite grid, for which the true PPD is a mixture.
 GRIDS: dict[Prior, Callable[[int], GP]] = {mixture: mixture_settings}
-PRIORS = {f.__name__: f for f in (blr, rbf, matern32, matern52, mixture)}
+PRIORS = {f.__name__: f for f in (blr, rbf, matern12, matern32, matern52, mixture)}
 INPUTS = ("normal", "uniform", "unit_norm")
 
 
 @dataclasses.dataclass(frozen=True)
 class TaskDistribution:
-    """A prior, a law of the inputs, and hyperparameters that replace the prior's."""
+    """A prior, a law of the inputs, and hyperparameters that replace the prior's.
+
+    Attributes:
+      likelihood, df: how labels come from f, as for `PPDRegressor`.
+      detection_limit: a context label below it is censored there. Queries never are.
+    """
 
     prior: str | Prior = "rbf"
     d: int = 8
@@ -88,6 +98,9 @@ class TaskDistribution:
     lengthscale: tuple[float, ...] | None = None
     amplitude: float | None = None
     noise: float | None = None
+    likelihood: Any = "normal"
+    df: float | None = None
+    detection_limit: float | None = None
 
     def __post_init__(self) -> None:
         has_grid = self.prior_function in GRIDS
@@ -106,6 +119,32 @@ class TaskDistribution:
         require(
             not has_grid or not (self._replaced or self.kernel),
             "the mixture prior draws its own hyperparameters; leave them out",
+        )
+        require(
+            self.likelihood_record.sample and self.likelihood_record.support,
+            "tasks need a likelihood that can draw labels; give a `Likelihood` with "
+            "`support` and `sample`",
+        )
+        require(
+            self.detection_limit is None
+            or (self.likelihood_record.log_cdf and np.isfinite(self.detection_limit)),
+            "a detection limit must be a finite number, under normal noise; change it, "
+            "or leave it out",
+        )
+        require(
+            self.has_closed_form or not has_grid,
+            "the mixture prior needs normal noise and no detection limit; use another",
+        )
+
+    @property
+    def likelihood_record(self) -> Likelihood:
+        return likelihoods.get(self.likelihood, self.df)
+
+    @property
+    def has_closed_form(self) -> bool:
+        return (
+            self.likelihood_record == likelihoods.NORMAL
+            and self.detection_limit is None
         )
 
     @property
@@ -155,11 +194,34 @@ class TaskDistribution:
         x_query, x = jnp.split(self.to_inputs(z[:, 1:]), [queries])
         mask = None if n is None else jnp.arange(size) < n
         white = Context(x, z[queries:, 0], mask).cleaned()
+        if not self.has_closed_form:
+            label_key = jax.random.fold_in(key, 2)
+            return self._through_f(label_key, gp, white, x_query, z[:queries, 0])
         factor, _ = exact.factorize(gp, white)
         truth = exact.condition(gp, white, factor, white.y, x_query)
         targets = truth.mean + truth.sd * z[:queries, 0]
         context = Context(white.x, kernels.matmul(factor, white.y), mask)
         return Task(context, x_query, targets, truth)
+
+    def _through_f(
+        self, key: Array, gp: GP, white: Context, queries: Array, z: Array
+    ) -> Task:
+        """Draws f, and then each label from it. There is no true PPD to give."""
+        assert self.likelihood_record.sample is not None
+        latent = exact.latent(gp, white, queries)
+        f = jnp.append(
+            kernels.matmul(latent.cross, white.y) + jnp.sqrt(latent.variance) * z,
+            kernels.matmul(latent.root, white.y),
+        )
+        targets, y = jnp.split(
+            self.likelihood_record.sample(key, f, gp.noise), [len(queries)]
+        )
+        extra = {}
+        if (limit := self.detection_limit) is not None:
+            extra["censored"] = white.masked(jnp.where(y < limit, -1, 0 * y))
+            y = jnp.maximum(y, limit)
+        context = Context(white.x, white.masked(y), white.mask, extra)
+        return Task(context, queries, targets, None)
 
     def typical_gp(self) -> GP:
         """The median of each hyperparameter: what a construction is built for."""
@@ -170,7 +232,7 @@ class TaskDistribution:
         return not any(np.ptp(x, 0).any() for x in jax.tree.leaves(_survey(self)[0]))
 
     def label_limit(self) -> float:
-        """The 99.9% quantile of y under the prior; the bins span ± this."""
+        """The 99.9% quantile of f plus normal noise; a real y's bins span ± this."""
         sd = np.sqrt(_survey(self)[1].astype(np.float64))
         return optimize.brentq(
             lambda y: special.ndtr(y / sd).mean() - 0.999, 0, 4 * sd.max()

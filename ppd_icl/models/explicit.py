@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
+from ppd_icl import bins
 from ppd_icl.constructions import mixture
 from ppd_icl.constructions.record import Construction
 from ppd_icl.distributions import Normal, mix
@@ -37,13 +38,13 @@ def _head(model: "Model", weights: Transformer) -> nn.Module | None:
 
 def label(
     model: "Model",
+    weights: Transformer,
     context: Context,
     queries: Array,
     encoded: Any = None,
     remat: bool = False,
 ) -> Normal:
     """The forward pass and the head, before any bins."""
-    weights = model.weights
     normal = head.moments(shared.forward(weights, context, queries, encoded, remat))
     if _has_free_readout(model, weights):
         share, sharpness = (1, 10) if model.architecture.head == "bounded" else (0.5, 2)
@@ -68,6 +69,11 @@ class Explicit(Family):
     def check(self, architecture: "Architecture") -> None:
         depth, least = architecture.depth, self.construction.least_depth
         require(depth >= least, f"depth is {depth}; use at least {least}")
+        require(
+            architecture.tasks.has_closed_form or self.construction.approximates,
+            "this construction assumes normal noise and no detection limit; use "
+            "expectation_propagation or pfn",
+        )
 
     def weights(self, model: "Model") -> Transformer:
         return parameterizations.build(self.construction, model)
@@ -83,7 +89,7 @@ class Explicit(Family):
     def apply(
         self, model: "Model", context: Context, queries: Array, remat: bool
     ) -> HeadOutput:
-        normal = label(model, context, queries, remat=remat)
+        normal = label(model, model.weights, context, queries, remat=remat)
         return HeadOutput(head.bin_head(normal, model.edges), normal)
 
     def activations(self, model: "Model", context: Context, queries: Array) -> Array:
@@ -115,3 +121,20 @@ class Mixed(Explicit):
         build = self.construction.build
         mixed = mix(*mixture.heads(settings, depth, context, queries, build=build))
         return HeadOutput(head.bin_head(mixed, model.edges), mixed)
+
+
+class Approximate(Explicit):
+    """The transformer describes f, and the head averages the likelihood over that."""
+
+    is_normal = False
+
+    def weights(self, model: "Model") -> Transformer:
+        depth, tasks = model.architecture.depth, model.architecture.tasks
+        return self.construction.build(model.gp, depth, tasks.likelihood_record)
+
+    def apply(
+        self, model: "Model", context: Context, queries: Array, remat: bool
+    ) -> HeadOutput:
+        f = head.moments(shared.forward(model.weights, context, queries))
+        label = model.architecture.tasks.likelihood_record.predictive(f, model.gp.noise)
+        return HeadOutput(bins.integrate(label, model.edges), None)

@@ -2,7 +2,7 @@
 
 from ppd_icl import constructions
 from ppd_icl.constructions.record import Build
-from ppd_icl.models.explicit import Explicit, Mixed
+from ppd_icl.models.explicit import Approximate, Explicit, Mixed
 from ppd_icl.models.family import Family
 from ppd_icl.models.pfn import Standard
 
@@ -14,4 +14,6 @@ def get(name: str | Build) -> Family:
     if isinstance(name, str) and name in FAMILIES:
         return FAMILIES[name]
     construction = constructions.get(name, *FAMILIES)
+    if construction.approximates:
+        return Approximate(construction)
     return (Mixed if construction.mixes else Explicit)(construction)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
@@ -40,8 +41,14 @@ class Model:
 
     @property
     def edges(self) -> Array:
-        limit = self.constants["limit"]
-        return bins.equal_edges(-limit, limit, self.architecture.bins)
+        """Whole numbers get a bin each, from 0."""
+        limit, count = self.constants["limit"], self.architecture.bins
+        labels = self.architecture.tasks.likelihood_record.labels
+        if labels.top is not None:
+            return jnp.arange(min(count, labels.top + 1) + 1) - 0.5
+        if labels.holds(np.array(-1.0)):
+            return bins.equal_edges(-limit, limit, count)
+        return bins.equal_edges(0, labels.warp(limit), count)
 
     @property
     def weights(self) -> Transformer:

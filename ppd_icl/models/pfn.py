@@ -28,6 +28,7 @@ class PFN(nn.Module):
     depth: int
     width: int
     bins: int
+    is_plain: bool = True
 
     @nn.compact
     def __call__(self, context: Context, queries: Array) -> tuple[Array, Array]:
@@ -41,7 +42,11 @@ class PFN(nn.Module):
         z = dense(
             self.width, jnp.vstack([context.x, queries]) * queries.shape[1] ** 0.5
         )
-        z = z.at[:n].add(dense(self.width, context.y[:, None]))
+        labels = context.y[:, None]
+        if not self.is_plain:  # Counts and outliers span too much for a linear map.
+            censored = context.extra.get("censored", 0 * context.y)
+            labels = jnp.stack([jnp.arcsinh(context.y), censored], 1)
+        z = z.at[:n].add(dense(self.width, labels))
         mask = None if context.mask is None else context.mask[None, None, :]
         tokens = [z[n:]]
         for _ in range(self.depth):
@@ -62,7 +67,8 @@ class PFN(nn.Module):
 
 def _network(model: "Model") -> PFN:
     architecture = model.architecture
-    return PFN(architecture.depth, architecture.width, architecture.bins)
+    sizes = architecture.depth, architecture.width, len(model.edges) - 1
+    return PFN(*sizes, architecture.tasks.has_closed_form)
 
 
 class Standard(Family):

@@ -35,7 +35,7 @@ def bound(
 
     Args:
       parts, errors: [q, settings], for y, or for log y under `log`.
-      noise: a variance that no part's can be below.
+      noise: a variance that no part's can be below, [q or 1, settings].
     """
     with np.errstate(all="ignore"):
         # Putting the units back rounds once more.

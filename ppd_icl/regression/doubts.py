@@ -2,13 +2,20 @@
 
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
 from ppd_icl.errors import warn
+from ppd_icl.gp import neighbors
 from ppd_icl.gp.fit import Fit
 from ppd_icl.kernels import GP
+from ppd_icl.likelihoods.supports import SUPPORTS
 from ppd_icl.models.model import Model
+from ppd_icl.options import Options
+from ppd_icl.regression.observed import Observed
+from ppd_icl.tasks import Context
+from ppd_icl.units import is_constant
 
 _MEANINGS = {
     ("lengthscale", "lower"): "nearby rows tell nothing about each other",
@@ -17,21 +24,91 @@ _MEANINGS = {
 }
 
 
-def warn_about_fit(fit: Fit, lengthscale_names: Sequence[str]) -> None:
-    if fit.gain < max(3, fit.free):
+# Fewer rows say too little about their kind.
+_LEAST_ROWS = 10
+
+# Each row that is checked is predicted from this many others.
+_OTHERS, _CHECKED = 12, 4096
+
+
+def warn_about_fit(
+    fit: Fit, lengthscale_names: Sequence[str], options: Options, has_bars: bool
+) -> None:
+    is_noise = fit.gain < max(3, fit.free)
+    if is_noise:
         warn(
             "the data look like pure noise: the fit hardly beats a constant; check "
             "the target and the features, or add rows"
         )
+    is_ridge = not is_noise and np.ptp(np.log(fit.gp.lengthscale)) < np.log(30)
+    harmless = {
+        ("noise", "lower"): has_bars,  # They explain all of it.
+        ("amplitude", "upper"): options.likelihood.labels.is_binary,  # Clean classes.
+        ("lengthscale", "upper"): is_ridge,  # All grew with the amplitude.
+    }
     for name, index, side in fit.at_bound:
         of = f" of {lengthscale_names[index]}" if name == "lengthscale" else ""
         meaning = _MEANINGS.get((name, side), "do not trust it; give it if it is known")
-        warn(f"the {name}{of} ended at its {side} bound: {meaning}")
+        if not harmless.get((name, side)):
+            warn(f"the {name}{of} ended at its {side} bound: {meaning}")
 
 
-def warn_outside_training(model: Model, gp: GP, x: NDArray) -> None:
+_misses = jax.jit(jax.vmap(neighbors.miss, (None, 0)))
+
+
+def _left_out(gp: GP, rows: Context) -> tuple[NDArray, NDArray, float]:
+    """Some rows; how many sd each is from what its neighbours say; and the usual miss.
+
+    Of a large table these are the most extreme labels, and as many spread evenly.
+    """
+    n, half = len(rows.y), _CHECKED // 2
+    checked = even = np.arange(n)
+    if n > _CHECKED:
+        even = np.arange(half) * n // half
+        checked = np.union1d(even, np.argpartition(-abs(rows.y), half)[:half])
+    near = neighbors.others(rows.x / gp.lengthscale, checked, _OTHERS)
+    variance = rows.extra.get("error_bar", 0 * rows.y) ** 2
+    groups = neighbors.gather(rows.x, rows.y, variance, checked, near)
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        found = [_misses(gp, batch) for batch in neighbors.in_batches(groups)]
+        miss, spread = np.hstack(jax.device_get(found))[:, : len(checked)]
+        z = np.nan_to_num(abs(miss) / np.sqrt(spread))
+    return checked, z, 1.48 * np.median(z[np.isin(checked, even)])
+
+
+def warn_about_labels(data: Observed, gp: GP, rows: Context, options: Options) -> None:
+    """Under normal noise: labels of another kind, and gross outliers."""
+    y = data.y
+    if len(y) < _LEAST_ROWS or is_constant(y):
+        return
+    if np.isin(y, (0, 1)).all():
+        warn(
+            "the target is all 0 and 1, and normal noise gives no probabilities; use "
+            "likelihood=bernoulli, or PPDClassifier"
+        )
+    elif SUPPORTS["counts"].holds(y).all() and y.min() == 0 and np.median(y) <= 5:
+        warn(
+            "the target looks like small counts, and normal noise would predict some "
+            "below 0; use likelihood=poisson"
+        )
+    else:
+        checked, z, usual = _left_out(gp, rows)
+        # An outlier inflates a fitted noise, so it is measured against the other rows.
+        if z.max() > max(2.5, 10 * usual):
+            row = checked[z.argmax()]
+            warn(
+                f"the label {y[row]:g} in row {data.rows[row]} is a gross outlier: its "
+                "neighbours miss it by over 10 times their usual error; correct or "
+                "remove it, or use likelihood=student_t"
+            )
+
+
+def warn_outside_training(model: Model, gp: GP, x: NDArray, count: int | None) -> None:
     """Data are rescaled to the model's ℓ and α. That leaves three things to differ."""
     n_min, n_max = (int(model.constants[name]) for name in ("n_min", "n_max"))
+    if count:  # The model sees one neighbourhood at a time.
+        scaled = x / gp.lengthscale
+        x = x[neighbors.Search(scaled)(scaled[:1], count)[0]]
     ours, theirs = gp.noise / gp.amplitude, model.gp.noise / model.gp.amplitude
     z = np.random.default_rng(0).standard_normal((1024, x.shape[1]))
     trained_x = np.asarray(model.architecture.tasks.to_inputs(z))  # type: ignore[arg-type]

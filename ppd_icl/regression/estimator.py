@@ -9,11 +9,12 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ppd_icl import constructions, files
-from ppd_icl.errors import require
+from ppd_icl.errors import require, warn
 from ppd_icl.options import Arguments
-from ppd_icl.regression import estimator_file, fitting
+from ppd_icl.regression import checkups, estimator_file, fitting, observed
 from ppd_icl.regression.fitted import Fitted
 from ppd_icl.regression.joint import Joint, check_draws
+from ppd_icl.regression.observed import Observed
 from ppd_icl.regression.predictive import Predictive, warn_of
 
 
@@ -24,14 +25,16 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
     marginal likelihood.
 
     Args:
-      kernel: `rbf`, `matern32`, `matern52`, `linear`, or a function.
+      kernel: `rbf`, `matern12`, `matern32`, `matern52`, `linear`, or a function.
       lengthscale: one number, or one for each feature.
       amplitude: the function's prior sd.
-      noise: the noise's sd.
-      prior_mean: by default the target's average.
+      noise: the noise's sd, or Student-t's scale. It may be 0 beside error bars.
+      prior_mean: of the function. By default the target's average, or else fitted.
       construction: `auto`, `newton_schulz`, `conjugate_gradient`, `momentum`,
-        `richardson`, `jacobi`, `mixture`, or a function `(gp, depth) -> Transformer`.
-        `auto` chooses between the first two, and takes the second at a given depth.
+        `richardson`, `jacobi`, `mixture`, `expectation_propagation`, or a function
+        `(gp, depth) -> Transformer`. `auto` chooses between the first two, and takes
+        the second at a given depth or with neighbours. Where there is no closed form
+        it takes `expectation_propagation`.
       depth: kernel-attention layers, or `auto` for as many as certify the answer.
       tolerance: on the mean's error in sd, and on the variance's relative error.
       precision: `float32`, `float64`, or `auto` for float32 only where it is safe.
@@ -48,34 +51,76 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
       checkpoint: a trained model, or what `load_model` takes.
       mixture_lengthscales, mixture_noises: the mixture's grid. By default it is
         laid around the fitted values.
-      max_fit_rows: hyperparameters are fitted on a fixed random sample of at most
-        this many rows. Predictions always use every row.
+      max_fit_rows: the most rows whose joint likelihood the fit works out. Further
+        rows enter by the chain rule, or, with no closed form, are left out of the fit.
+      likelihood: `normal`, `bernoulli`, `poisson`, `student_t`, a `Likelihood`, or a
+        JAX function `log_density(y, f)`. The function is then the log of the odds, or
+        of the rate; the amplitude and the prior mean refer to it.
+      df: Student-t's degrees of freedom. By default 4.
+      neighbors: each query attends to this many nearest rows only. By default it
+        attends to all, or to 64 if there are too many.
 
     Attributes:
       lengthscale_, amplitude_, noise_, prior_mean_: given or fitted.
+      neighbors_: the number in use, or None for all rows.
       construction_, precision_: the names of those in use; `exact` for the closed form.
       mixture_: for a mixture, a DataFrame of the settings and their weights.
     """
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Fits the hyperparameters that were not given, and reads the rows."""
-        return self._fit(X, y, None)
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        noise_sd: ArrayLike | None = None,
+        censored: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
+    ) -> Self:
+        """Fits the hyperparameters that were not given, and reads the rows.
 
-    def _fit(self, X: Any, y: Any, known: dict[str, Any] | None) -> Self:
-        options, name = self._options(), getattr(y, "name", None)
-        X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
-        X, y = np.array(X), np.array(y, np.float64)
-        fitted = fitting.fit(X, y, self._feature_names(), options, known)
-        self._keep(fitted, X, y)
+        Args:
+          noise_sd: each label's known error bar, [rows], in the target's units.
+          censored: [rows]: −1 where the true value is at most y, 1 where it is at
+            least y, and 0 where it is y.
+          exposure: for counts, what each one's rate is multiplied by, [rows].
+        """
+        columns = {"noise_sd": noise_sd, "censored": censored, "exposure": exposure}
+        return self._fit(X, y, columns, None)
+
+    def _observed(self, X: Any, y: Any, columns: dict, first: int | None) -> Observed:
+        """`first` is the number of rows before these, or None if they start afresh."""
+        x, labels = validate_data(
+            self, X, y, dtype=np.float64, y_numeric=True, reset=first is None
+        )
+        rows = observed.row_names(y, len(x), first or 0)
+        checked = observed.checked_columns(rows, **columns)
+        return Observed(np.array(x), np.array(labels, np.float64), checked, rows)
+
+    def _fit(self, X: Any, y: Any, columns: dict, known: dict[str, Any] | None) -> Self:
+        data, name = self._observed(X, y, columns, None), getattr(y, "name", None)
+        options = self._options(len(data.y), data.is_censored)
+        self._announce(options.neighbors, len(data.y))
+        fitted = fitting.fit(data, self._feature_names(), options, known)
+        self._keep(fitted, data)
         self.target_name_ = name if isinstance(name, str) else "y"
-        self.n_fitted_rows_ = len(y)
-        self.lengthscale_ = fitted.hyperparameters["lengthscale"]
-        self.amplitude_ = float(fitted.hyperparameters["amplitude"])
-        self.noise_ = float(fitted.hyperparameters["noise"])
+        names = {k: getattr(v, "name", None) for k, v in columns.items()}
+        self.column_names_ = {k: v for k, v in names.items() if isinstance(v, str)}
+        self.n_fitted_rows_, values = len(data.y), fitted.hyperparameters
+        self.lengthscale_ = values["lengthscale"]
+        self.amplitude_ = float(values["amplitude"])
+        self.noise_: Any = float(values["noise"]) if "noise" in values else None
         self.prior_mean_ = fitted.units.y_centre
         return self
 
-    def _keep(self, fitted: Fitted, X: NDArray, y: NDArray) -> None:
+    def _announce(self, neighbors: int | None, rows: int) -> None:
+        if neighbors and self.neighbors is None:
+            warn(
+                f"{rows:,} rows are too many for attention over all pairs, so each "
+                "query "
+                f"attends to its {neighbors} nearest, and no answer is certified; give "
+                "neighbors to choose their number"
+            )
+
+    def _keep(self, fitted: Fitted, data: Observed) -> None:
         """Prepares the solver first, so that a refusal changes nothing."""
         (construction, dtype), options = fitted.prepared.plan.key, fitted.options
         if options.model:
@@ -86,21 +131,30 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
             "exact" if options.exact else constructions.name_of(construction)
         )
         self.precision_, self.mixture_ = dtype.name, fitted.mixture_table()
-        self.fitted_, self.X_train_, self.y_train_ = fitted, X, y
+        self.fitted_, self.observed_, self.neighbors_ = fitted, data, options.neighbors
+        self.X_train_, self.y_train_ = data.x, data.y
 
-    def partial_fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+    def partial_fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        noise_sd: ArrayLike | None = None,
+        censored: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
+    ) -> Self:
         """Appends rows, at the hyperparameters and the prior mean that it has.
 
         The first call is a `fit`. By default, and with `exact`, a row costs order n².
         """
+        columns = {"noise_sd": noise_sd, "censored": censored, "exposure": exposure}
         if not hasattr(self, "fitted_"):
-            return self.fit(X, y)
-        X, y = validate_data(
-            self, self._in_order(X), y, dtype=np.float64, y_numeric=True, reset=False
-        )
-        X, y = np.asarray(X), np.asarray(y, np.float64)
-        rows = np.vstack([self.X_train_, X]), np.append(self.y_train_, y)
-        self._keep(fitting.extend(self.fitted_, X, y), *rows)
+            return self._fit(X, y, columns, None)
+        more = self._observed(self._in_order(X), y, columns, len(self.y_train_))
+        data = self.observed_.joined(more)
+        options = self._options(len(data.y), data.is_censored)
+        if not self.neighbors_:
+            self._announce(options.neighbors, len(data.y))
+        self._keep(fitting.extend(self.fitted_, data, options), data)
         return self
 
     def _feature_names(self) -> list[str]:
@@ -121,10 +175,23 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
         check_is_fitted(self)
         return validate_data(self, self._in_order(X), dtype=np.float64, reset=False)
 
-    def predict_distribution(self, X: ArrayLike) -> Predictive:
-        """The whole distribution at each row; columns are matched by name."""
+    def predict_distribution(
+        self,
+        X: ArrayLike,
+        noise_sd: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
+    ) -> Predictive:
+        """The whole distribution at each row; columns are matched by name.
+
+        Args:
+          noise_sd: the error bar that each new label will have. By default none.
+          exposure: that of each new count. By default 1.
+        """
         queries = self._queries(X)
-        predictive = self.fitted_.predict(queries)
+        rows = np.arange(len(queries))
+        columns = observed.checked_columns(rows, noise_sd=noise_sd, exposure=exposure)
+        observed.check_use(columns, self.fitted_.options)
+        predictive = self.fitted_.predict(queries, **columns)  # type: ignore[arg-type]
         warn_of(predictive.doubts())
         return predictive
 
@@ -135,22 +202,28 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
         return joint
 
     def predict(
-        self, X: ArrayLike, return_std: bool = False, return_cov: bool = False
+        self,
+        X: ArrayLike,
+        return_std: bool = False,
+        return_cov: bool = False,
+        exposure: ArrayLike | None = None,
     ) -> Any:
         """The predictive mean, [rows]; if asked, with the sd or the covariance.
 
         Args:
           return_std: also the sd, [rows]. It includes the noise, unless `latent`.
           return_cov: also the covariance, [rows, rows], with the noise likewise.
+          exposure: as for `predict_distribution`.
         """
         require(
             not (return_std and return_cov),
             "return_std and return_cov exclude each other; ask for one",
         )
         if return_cov:
+            require(exposure is None, "a covariance takes no exposure; leave it out")
             joint = self._joint(X)
             return joint.marginals.mean, joint.covariance
-        predictive = self.predict_distribution(X)
+        predictive = self.predict_distribution(X, exposure=exposure)
         return (predictive.mean, predictive.sd) if return_std else predictive.mean
 
     def sample_y(
@@ -165,17 +238,48 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
         return self._joint(X).sample(n_samples, random_state)
 
     def predict_quantiles(
-        self, X: ArrayLike, quantiles: ArrayLike = (0.05, 0.5, 0.95)
+        self,
+        X: ArrayLike,
+        quantiles: ArrayLike = (0.05, 0.5, 0.95),
+        exposure: ArrayLike | None = None,
     ) -> NDArray:
         """[rows, quantiles]."""
-        predictive = self.predict_distribution(X)
+        predictive = self.predict_distribution(X, exposure=exposure)
         return np.stack([predictive.quantile(p) for p in np.atleast_1d(quantiles)], 1)
 
-    def exact_twin(self) -> Self:
-        """The closed form in float64, with no bins, for the same hyperparameters."""
+    def discounted_rows(self, below: float = 0.25) -> pd.DataFrame:
+        """Under Student-t noise, the rows that count for less than this share of a row.
+
+        Returns:
+          The columns `observed`, `fitted` (the function's mean there) and `weight`, the
+          least weight first. The index is y's, or the rows' places.
+        """
         check_is_fitted(self)
+        return checkups.discounted(self.fitted_, self.observed_, below)
+
+    def check_neighbors(self, X: ArrayLike, sample: int = 256) -> pd.DataFrame:
+        """How far a sample of these queries' answers move with twice the neighbours.
+
+        Returns:
+          The `median`, `q95` and `max` of two columns: `mean`, the mean's move in sd,
+          and `sd`, the sd's relative change.
+        """
+        queries = self._queries(X)
+        return checkups.doubled(self.fitted_, queries, sample)
+
+    def exact_twin(self) -> Self:
+        """The closed form in float64, with no bins, for the same hyperparameters.
+
+        With neighbours it is that of each query's own rows.
+        """
+        check_is_fitted(self)
+        require(
+            self.fitted_.options.has_closed_form,
+            "there is no closed form under this likelihood, or with censored labels; "
+            "`validate` checks such a model",
+        )
         changes: dict[str, Any] = dict.fromkeys(("bins", "bin_range", "checkpoint"))
-        changes |= {"exact": True, "precision": "float64"}
+        changes |= {"exact": True, "precision": "float64", "neighbors": self.neighbors_}
         changes["kernel"] = self.fitted_.options.kernel
         return self._restore(self._saved(), changes)
 
@@ -184,20 +288,25 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
             "checkpoint": self.fitted_.options.model
         }
         names = getattr(self, "feature_names_in_", None)
-        rows = names, self.target_name_, self.X_train_, self.y_train_
+        rows = names, self.target_name_, self.column_names_, self.observed_
         return estimator_file.Saved(
             params, *rows, self.fitted_.hyperparameters, self.n_fitted_rows_
         )
 
     @classmethod
     def _restore(cls, saved: estimator_file.Saved, changes: dict[str, Any]) -> Self:
-        params, names, target, x, y, fitted, first = saved
-        X = x if names is None else pd.DataFrame(x, columns=names)
-        restored = cls(**params | changes)
-        restored._fit(X[:first], pd.Series(y[:first], name=target), fitted)
-        return (
-            restored.partial_fit(X[first:], y[first:]) if first < len(y) else restored
-        )
+        def inputs(part: Observed) -> tuple[Any, pd.Series, dict[str, Any]]:
+            names = saved.feature_names
+            X = part.x if names is None else pd.DataFrame(part.x, columns=names)
+            return X, pd.Series(part.y, part.rows, name=saved.target_name), part.columns
+
+        first, restored = saved.fitted_rows, cls(**saved.params | changes)
+        restored._fit(*inputs(saved.data.take(slice(first))), saved.fitted)
+        restored.column_names_ = saved.column_names
+        if first < len(saved.data.y):
+            X, y, columns = inputs(saved.data.take(slice(first, None)))
+            restored.partial_fit(X, y, **columns)
+        return restored
 
     def save(self, path: files.PathLike) -> None:
         """Writes the fitted model, training rows included, as one JSON file."""
@@ -212,10 +321,5 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
           changes: arguments to replace, among those that no fitted value depends
             on, such as `bins`, `latent` or `tolerance`.
         """
-        fixed = sorted(set(changes) & estimator_file.FITTED_WITH)
-        require(
-            not fixed,
-            f"a saved model has its own {', '.join(fixed)}; leave that out or fit "
-            "again",
-        )
+        estimator_file.check_changes(changes)
         return cls._restore(estimator_file.read(path), changes)

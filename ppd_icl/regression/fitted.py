@@ -12,18 +12,17 @@ from numpy.typing import NDArray
 
 from ppd_icl import limits, solvers
 from ppd_icl.bounds import MomentErrors
-from ppd_icl.distributions import Mixture, Normal
+from ppd_icl.distributions import Normal
 from ppd_icl.kernels import GP
-from ppd_icl.likelihoods import Likelihood
 from ppd_icl.options import Options
-from ppd_icl.regression import certifying
+from ppd_icl.regression import certifying, labelling, observed
 from ppd_icl.regression.joint import Joint
-from ppd_icl.regression.predictive import OUTSIDE, Predictive
+from ppd_icl.regression.predictive import Predictive
 from ppd_icl.solvers.solver import Solution
-from ppd_icl.transformer import head
+from ppd_icl.tasks import Context
 from ppd_icl.units import Units
 
-_bin_head, _covariance = jax.jit(head.bin_head), jax.jit(GP.covariance)
+_covariance = jax.jit(GP.covariance)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,15 +30,14 @@ class Fitted:
     """Answers queries in the table's own units.
 
     Attributes:
-      x, y, gps: in standard units; there are several GPs only in a mixture.
+      rows, gps: in standard units; there are several GPs only in a mixture.
       hyperparameters: by name, in the table's units.
       edges: of the bins, in the target's units (after any log), or None.
     """
 
     options: Options
     units: Units
-    x: NDArray
-    y: NDArray
+    rows: Context
     gps: list[GP]
     hyperparameters: dict[str, Any]
     edges: NDArray | None
@@ -50,8 +48,9 @@ class Fitted:
         share = certifying.share_of_tolerance(
             sd, options.log, len(self.gps) > 1, bool(options.bins)
         )
-        options = dataclasses.replace(options, tolerance=share * options.tolerance)
-        return solvers.Prepared(self.gps, self.x, self.y, options, earlier)
+        if not options.approximates:
+            options = dataclasses.replace(options, tolerance=share * options.tolerance)
+        return solvers.Prepared(self.gps, self.rows, options, earlier)
 
     @functools.cached_property
     def prepared(self) -> solvers.Prepared:
@@ -61,11 +60,10 @@ class Fitted:
         """A pickle holds no device arrays; its first query prepares them again."""
         return {name: v for name, v in vars(self).items() if name != "prepared"}
 
-    def grown(self, x: NDArray, y: NDArray, edges: NDArray | None) -> "Fitted":
-        """For rows that begin with these, which the solver need not read again."""
-        grown = dataclasses.replace(self, x=x, y=y, edges=edges)
-        vars(grown)["prepared"] = grown._prepare(self.prepared)
-        return grown
+    def after(self, earlier: "Fitted") -> "Fitted":
+        """Itself, prepared without reading again the rows that it begins with."""
+        vars(self)["prepared"] = self._prepare(earlier.prepared)
+        return self
 
     def mixture_table(self) -> pd.DataFrame | None:
         """A mixture's settings in the data's own units, and their weights."""
@@ -76,11 +74,14 @@ class Fitted:
         )
 
     def predict(
-        self, queries: NDArray, advance: Callable[[int], Any] = lambda count: None
+        self,
+        queries: NDArray,
+        advance: Callable[[int], Any] = lambda count: None,
+        **columns: NDArray,
     ) -> Predictive:
-        return self._predictive(
-            self.prepared.answer(self.units.features(queries), advance)
-        )
+        """`columns` are any `noise_sd` and `exposure` of the labels to be predicted."""
+        found = self.prepared.answer(self.units.features(queries), advance)
+        return self._predictive(found, **columns)
 
     def predict_joint(self, queries: NDArray) -> Joint:
         limits.check_joint(len(queries))
@@ -95,45 +96,21 @@ class Fitted:
             covariance = self.units.y_scale**2 * (prior - left @ right.T)
         return Joint.of(self._predictive(found), covariance, self.options.tolerance)
 
-    def _predictive(self, found: Solution) -> Predictive:
+    def _predictive(
+        self, found: Solution, noise_sd: Any = 0.0, exposure: Any = 1.0
+    ) -> Predictive:
         shares, options = self.prepared.solver.shares, self.options
         centre, scale = self.units.y_centre, self.units.y_scale
-        noises = scale * np.array([self.gps[h].noise for h in shares.kept])
-        likelihood = Likelihood(noises**2 * (not options.latent))
         with np.errstate(all="ignore"):
-            parts = likelihood.predictive(
-                Normal(centre + scale * found.mean, scale**2 * found.variance)
-            )
+            mean = centre + scale * found.mean + np.log(np.c_[exposure])
+            f = Normal(mean, scale**2 * found.variance)
             errors = MomentErrors(
                 scale * found.errors.mean, scale**2 * found.errors.variance
             )
-            answered = (
-                np.isfinite(parts.mean + parts.variance) & (parts.variance > 0)
-            ).all(1)
-        parts = jax.tree.map(lambda a: np.where(answered[:, None], a, np.nan), parts)
-        distribution: Any = Normal(parts.mean[:, 0], parts.variance[:, 0])
-        if len(noises) > 1:
-            weights = shares.weights[shares.kept] / shares.weights.sum()
-            distribution = Mixture(np.tile(weights, (len(answered), 1)), parts)
-        is_held = answered
-        if self.edges is not None:
-            with jax.enable_x64(True):
-                distribution = jax.device_get(_bin_head(distribution, self.edges))
-            is_held = answered & (distribution.outside <= OUTSIDE)
-            answered = answered & (distribution.outside <= 0.5)
-
-        draft = Predictive(
-            distribution,
-            options.log,
-            answered,
-            answered,
-            answered,
-            found.depth,
-            found.layers,
-        )
-        moments = draft.mean, draft.sd**2
-        error = certifying.bound(
-            *moments, parts, errors, shares, likelihood.variance, options.log
-        )
-        certified = is_held & (error <= options.tolerance)
-        return dataclasses.replace(draft, error=error, certified=certified)
+        noises = scale * np.array([self.gps[h].noise for h in shares.kept])
+        bars = np.c_[noise_sd]
+        if options.log and bars.any():
+            bars = observed.log_bars(bars, np.exp(f.mean))
+        noises = np.hypot(noises, bars)
+        found = found._replace(mean=f.mean, variance=f.variance, errors=errors)
+        return labelling.predictive(found, noises, shares, self.edges, options)

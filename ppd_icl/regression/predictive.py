@@ -11,10 +11,9 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from ppd_icl.bins import Binned
-from ppd_icl.distributions import Mixture, Normal
+from ppd_icl.distributions import Normal
 from ppd_icl.errors import require, warn
-
-Distribution = Normal | Mixture | Binned
+from ppd_icl.likelihoods.tabulated import Binary
 
 # A query's bins may miss this much mass before its answer is uncertified.
 OUTSIDE = 0.01
@@ -23,9 +22,31 @@ _CRPS_LEVELS = (np.arange(400) + 0.5) / 400
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _call(distribution: Distribution, name: str, *arguments: Any) -> Any:
+def _call(distribution: Any, name: str, *arguments: Any) -> Any:
     member = getattr(distribution, name)
     return member(*arguments) if arguments else member
+
+
+def _member(distribution: Any, name: str, *arguments: Any) -> NDArray:
+    if (stored := vars(distribution).get(name)) is not None:
+        return stored
+    with jax.enable_x64(True):
+        return np.asarray(_call(distribution, name, *arguments))
+
+
+def _mean(distribution: Any, log: bool) -> NDArray:
+    return _member(distribution, "mgf", 1.0) if log else _member(distribution, "mean")
+
+
+def moments(distribution: Any, log: bool) -> tuple[NDArray, NDArray]:
+    """The mean and the sd of y, from the distribution of y or of log y."""
+    mean = _mean(distribution, log)
+    with np.errstate(invalid="ignore", over="ignore"):
+        if not log:
+            return mean, np.sqrt(_member(distribution, "variance"))
+        if isinstance(distribution, Normal):  # Keeps the digits of a small τ.
+            return mean, mean * np.sqrt(np.expm1(distribution.variance))
+        return mean, np.sqrt(_member(distribution, "mgf", 2.0) - mean**2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,25 +60,27 @@ class Predictive:
       certified: the error is within tolerance, and any bins hold the distribution.
       depth: kernel-attention layers used; 0 for the closed form.
       layers: all layers used.
+      converged: with neighbours, or with no closed form, nothing is certified, and
+        `error` is infinite. This then says that the solver finished. Otherwise None.
+      binned: the bins, where they are not the `distribution` itself.
     """
 
-    distribution: Distribution
+    distribution: Any
     log: bool
     answered: NDArray
     error: NDArray
     certified: NDArray
     depth: NDArray
     layers: NDArray
+    converged: NDArray | None = None
+    binned: Binned | None = None
 
-    def _get(self, name: str, *arguments: ArrayLike) -> NDArray:
-        # The moment generating function takes one number for all queries.
-        shape = () if name == "mgf" else self.answered.shape
-        each = [np.broadcast_to(np.asarray(a, float), shape) for a in arguments]
-        values: Any = vars(self.distribution).get(name)
-        if values is None:
-            with jax.enable_x64(True):
-                values = np.asarray(_call(self.distribution, name, *each))
+    def _shown(self, values: NDArray) -> NDArray:
         return np.where(self.answered, values.T, np.nan).T
+
+    def _get(self, name: str, argument: ArrayLike) -> NDArray:
+        each = np.broadcast_to(np.asarray(argument, float), self.answered.shape)
+        return self._shown(_member(self.distribution, name, each))
 
     def _inner(self, y: ArrayLike) -> NDArray:
         y = np.asarray(y, float)
@@ -67,15 +90,11 @@ class Predictive:
     @property
     def mean(self) -> NDArray:
         """Under the log transform this is E y, which is above exp(E log y)."""
-        return self._get("mgf", 1.0) if self.log else self._get("mean")
+        return self._shown(_mean(self.distribution, self.log))
 
     @property
     def sd(self) -> NDArray:
-        if not self.log:
-            return np.sqrt(self._get("variance"))
-        if isinstance(self.distribution, Normal):  # Keeps the digits of a small τ.
-            return self.mean * np.sqrt(np.expm1(self._get("variance")))
-        return np.sqrt(self._get("mgf", 2.0) - self.mean**2)
+        return self._shown(moments(self.distribution, self.log)[1])
 
     def quantile(self, level: ArrayLike) -> NDArray:
         level = np.asarray(level, float)
@@ -99,8 +118,8 @@ class Predictive:
         return self._get("log_density", inner) - jacobian
 
     def crps(self, y: ArrayLike) -> NDArray:
-        """Exact; under the log transform, twice the mean of 400 quantile losses."""
-        if not self.log:
+        """Exact; where there is no formula, twice the mean of 400 quantile losses."""
+        if not self.log and hasattr(self.distribution, "crps"):
             return self._get("crps", y)
         misses = ((np.asarray(y) - self.quantile(p), p) for p in _CRPS_LEVELS)
         return 2 * np.mean([miss * (p - (miss < 0)) for miss, p in misses], 0)
@@ -111,8 +130,9 @@ class Predictive:
         return np.array([self.quantile(row) for row in levels])
 
     def _binned(self) -> Binned:
-        require(isinstance(self.distribution, Binned), "there are no bins; set `bins`")
-        return self.distribution  # type: ignore[return-value]
+        binned = self.binned or self.distribution
+        require(isinstance(binned, Binned), "there are no bins; set `bins`")
+        return binned
 
     @property
     def edges(self) -> NDArray:
@@ -122,8 +142,7 @@ class Predictive:
     @property
     def probabilities(self) -> NDArray:
         """[queries, bins]."""
-        self._binned()
-        return self._get("probabilities")
+        return self._shown(np.exp(self._binned().log_probabilities))
 
     @property
     def outside(self) -> NDArray:
@@ -131,22 +150,31 @@ class Predictive:
         return self._binned().outside
 
     def summary(self) -> pd.DataFrame:
-        """The `mean`, and the 5% and 95% quantiles as `low` and `high`."""
-        low, high = self.quantile(0.05), self.quantile(0.95)
+        """The `mean`, and the 5% and 95% quantiles as `low` and `high`.
+
+        For two classes all three are of the probability of a 1.
+        """
+        if isinstance(self.distribution, Binary):
+            low, high = self._shown(self.distribution.band).T
+        else:
+            low, high = self.quantile(0.05), self.quantile(0.95)
         return pd.DataFrame({"mean": self.mean, "low": low, "high": high})
 
     def doubts(self, among: NDArray | bool = True) -> collections.Counter[str]:
         """How many of these queries have each problem; see `warn_of`."""
         cut = np.zeros_like(self.answered)
-        if isinstance(self.distribution, Binned):
+        if self.binned or isinstance(self.distribution, Binned):
             cut = self.outside > OUTSIDE
+        kind, is_done = "uncertified", self.certified
+        if self.converged is not None:
+            kind, is_done = "unconverged", self.converged
         kinds = {
             "queries": np.ones_like(cut),
             "cut": cut,
             "diverged": ~self.answered & ~cut,
-            "uncertified": self.answered & ~self.certified & ~cut,
+            kind: self.answered & ~is_done & ~cut,
         }
-        counts = {kind: int(np.sum(holds & among)) for kind, holds in kinds.items()}
+        counts = {name: int(np.sum(holds & among)) for name, holds in kinds.items()}
         return +collections.Counter(counts)
 
 
@@ -156,8 +184,11 @@ _DOUBTS = {
     "uncertified": "are not certified to be within the tolerance of the exact GP; "
     "use the default construction, depth and precision, finer and wider bins or none, "
     "or a larger noise",
-    "cut": "have over 1% of their mass outside the bins (over half, and the results "
-    "are left empty); widen the bin range",
+    "unconverged": "come from a solver that did not converge, and may be far off; use "
+    "the default construction, depth and precision, finer bins or none, a larger "
+    "noise, or a larger df",
+    "cut": "have over 1% of their mass outside the bins (over half, and results from "
+    "the bins are left empty); widen the bin range",
 }
 
 

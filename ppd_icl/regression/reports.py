@@ -13,9 +13,11 @@ import tqdm
 
 from ppd_icl import files, limits
 from ppd_icl.errors import require, warn
-from ppd_icl.regression import validation
+from ppd_icl.likelihoods.supports import SUPPORTS
+from ppd_icl.regression import describing, validation
 from ppd_icl.regression.estimator import PPDRegressor
 from ppd_icl.regression.joint import check_draws
+from ppd_icl.regression.observed import COLUMNS
 from ppd_icl.regression.predictive import Predictive, warn_of
 from ppd_icl.tables import writing
 from ppd_icl.tables.queries import Batch, Grid, QueryFile
@@ -45,7 +47,7 @@ class Request:
             "quantiles must lie strictly between 0 and 1; write 5% as 0.05",
         )
         require(np.isfinite(self.exceeds).all(), "exceeds must list finite numbers")
-        require(0 <= self.seed < 2**32, f"seed is {self.seed}; use 0 to 4294967295")
+        validation.check_seed(self.seed)
         if self.draws is not None:
             check_draws(self.draws)
         if self.plot:
@@ -68,23 +70,6 @@ class Request:
         )
 
 
-def describe_fit(fitted: PPDRegressor) -> None:
-    def digits(values: object) -> str:
-        return ",".join(f"{value:.6g}" for value in np.atleast_1d(values))  # type: ignore[call-overload]
-
-    X, y = fitted.training_table()
-    logger.info(f"{len(y):,} rows; features: {', '.join(X)}")
-    values = fitted.fitted_.hyperparameters | {"prior_mean": fitted.prior_mean_}
-    logger.info(" ".join(f"{name}={digits(value)}" for name, value in values.items()))
-    logger.info(f"solved by {fitted.construction_} in {fitted.precision_}")
-    if fitted.mixture_ is not None:
-        for row in fitted.mixture_.itertuples():
-            logger.info(
-                f"mixture weight {row.weight:.4f}: "
-                f"lengthscale={digits(row.lengthscale)} noise={row.noise:.6g}"
-            )
-
-
 def _label(value: float) -> str:
     return np.format_float_positional(value, trim="-")
 
@@ -92,14 +77,24 @@ def _label(value: float) -> str:
 def _results(
     predictive: Predictive, fitted: PPDRegressor, request: Request
 ) -> pd.DataFrame:
-    columns = {"mean": predictive.mean, "sd": predictive.sd}
-    columns |= {f"q{_label(p)}": predictive.quantile(p) for p in request.quantiles}
+    options, columns = (
+        fitted.fitted_.options,
+        {"mean": predictive.mean, "sd": predictive.sd},
+    )
+    labels = SUPPORTS["real"] if options.latent else options.likelihood.labels
+    if labels.is_binary:
+        columns = {f"p_{fitted.target_name_}": predictive.mean} | columns
+    for level in request.quantiles:
+        values = predictive.quantile(level)
+        is_whole = labels.is_discrete and not np.any(values > 2**53)
+        columns[f"q{_label(level)}"] = pd.array(values, "Int64") if is_whole else values
     for value in request.exceeds:
         columns[f"p_exceeds_{_label(value)}"] = predictive.exceeds(value)
     if fitted.bins:
         columns["outside"] = predictive.outside
     if not fitted.exact:
-        columns["certified"] = predictive.certified
+        name = "certified" if options.certifies else "converged"
+        columns[name] = getattr(predictive, name)
     return pd.DataFrame(columns)
 
 
@@ -123,16 +118,28 @@ def _answers(
             usable = np.isfinite(batch.x).all(1)
             if units.lonlat:
                 usable &= on_globe(batch.x, units.lonlat)
+            known = {}
+            for name, values in batch.known.items():
+                neutral, is_allowed, _ = COLUMNS[name]
+                # A new label need have no error bar, but a count has an exposure.
+                values = values if neutral else np.nan_to_num(values)
+                usable &= is_allowed(values)
+                known[name] = np.where(usable, values, neutral)
             # A row that cannot be answered keeps its place behind a stand-in.
             x = np.where(usable[:, None], batch.x, fitted.X_train_[0])
             if not request.draws:
                 yield (
                     batch,
                     usable,
-                    fitted.fitted_.predict(x, bar.update),
+                    fitted.fitted_.predict(x, bar.update, **known),
                     pd.DataFrame(),
                 )
                 continue
+            require(
+                not known,
+                "joint draws take no error bars or exposure of the queries; remove "
+                "that column, or leave --draws out",
+            )
             joint = fitted.fitted_.predict_joint(x)
             draws = pd.DataFrame(joint.sample(request.draws, request.seed))
             yield (
@@ -156,7 +163,8 @@ def write_predictions(
     """Memory does not grow with the queries, except for those kept to be plotted."""
     request.check(fitted, queries)
     doubts, depths = collections.Counter[str](), collections.Counter[tuple]()
-    plotted, skipped = [], 0
+    plotted, checked, skipped = [], [], 0
+    stride = max(queries.count() // 1024, 1) if fitted.neighbors_ else 0
     with contextlib.ExitStack() as stack:
         paths = [request.output, *filter(None, [request.probabilities])]
         outputs = [stack.enter_context(writing.destination(path)) for path in paths]
@@ -169,7 +177,11 @@ def write_predictions(
                 writing.append(table, file, index == 0)
             if request.plot:
                 summary = _placed(predictive.summary(), usable)
-                plotted.append((batch.x, summary.assign(observed=batch.observed)))
+                plotted.append(
+                    (batch.x, summary.assign(observed=batch.observed, **batch.known))
+                )
+            if stride:
+                checked.append(batch.x[usable][::stride].copy())
             doubts += predictive.doubts(usable)
             counts = predictive.depth[usable], predictive.layers[usable]
             depths.update(zip(*counts, strict=True))
@@ -177,7 +189,7 @@ def write_predictions(
         if request.plot:
             xs, summaries = zip(*plotted, strict=True)
             x, summary = np.vstack(xs), pd.concat(summaries)
-            _plot(fitted, x, summary, queries.shape, request.plot)
+            describing.plot(fitted, x, summary, queries.shape, request.plot)
 
     if depths and not fitted.exact:
         (low, low_layers), (high, high_layers) = min(depths), max(depths)
@@ -186,35 +198,14 @@ def write_predictions(
             f"depth {low} to {high} kernel-attention layers (mean {mean:.1f}); "
             f"{low_layers} to {high_layers} layers in all"
         )
+    if sum(map(len, checked)):
+        describing.describe_neighbors(fitted, np.vstack(checked))
+    if fitted.fitted_.options.approximates and depths:
+        left = doubts["unconverged"] + doubts["diverged"]
+        logger.info(f"the sites {'did not converge' if left else 'converged'}")
     if skipped:
         warn(
             f"{skipped:,} query rows have a missing or impossible feature, and their "
             "results are left empty"
         )
     warn_of(doubts)
-
-
-def _plot(
-    fitted: PPDRegressor,
-    x: np.ndarray,
-    summary: pd.DataFrame,
-    shape: tuple[int, ...] | None,
-    path: files.PathLike,
-) -> None:
-    from ppd_icl.plots import canvas, predictions  # Matplotlib is slow to import.
-
-    X, y = fitted.training_table()
-    if X.shape[1] == 1:
-        figure = predictions.band(X, y, x, summary)
-    elif X.shape[1] == 2:
-        figure = predictions.maps(X, y, x, {"": summary}, shape)
-    elif summary.observed.notna().any():
-        figure = predictions.against_observed(
-            summary.observed, summary, y.name, "the queries"
-        )
-    else:
-        rows = validation.held_out_rows(fitted)
-        figure = predictions.against_observed(
-            rows.observed, rows, y.name, "the data, each fifth held out in turn"
-        )
-    canvas.save(figure, path)

@@ -10,20 +10,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppd_icl import kernels, limits, sharding
+from ppd_icl.gp import error_bars
 from ppd_icl.kernels import GP
 from ppd_icl.options import Options
 from ppd_icl.solvers import precision
+from ppd_icl.solvers.approximate import Approximate
 from ppd_icl.solvers.cached import Cached
-from ppd_icl.solvers.chunks import map_chunks
+from ppd_icl.solvers.chunks import FEW_ROWS, map_chunks
 from ppd_icl.solvers.exact import Exact
 from ppd_icl.solvers.iterative import Iterative
+from ppd_icl.solvers.local import Local
 from ppd_icl.solvers.mixed import Mixed
 from ppd_icl.solvers.solver import Problem, Solution, Solver
 from ppd_icl.solvers.trained import Trained
 from ppd_icl.tasks import Context
 
 # The first that suits the options is taken.
-SOLVERS: tuple[type[Solver], ...] = (Exact, Trained, Mixed, Cached, Iterative)
+SOLVERS: tuple[type[Solver], ...] = (
+    Local,
+    Exact,
+    Trained,
+    Mixed,
+    Approximate,
+    Cached,
+    Iterative,
+)
 
 
 class Plan(NamedTuple):
@@ -59,6 +70,7 @@ class Prepared:
     """The first plan that fits in memory and can reach the tolerance, or the best.
 
     Args:
+      context: the rows. Its `extra` has what else they bring, as the fields of `Row`.
       earlier: one for the first of these rows, whose work is kept where it can be.
     """
 
@@ -68,12 +80,18 @@ class Prepared:
     def __init__(
         self,
         gps: list[GP],
-        x: NDArray,
-        y: NDArray,
+        context: Context,
         options: Options,
         earlier: "Prepared | None" = None,
     ) -> None:
+        x, y, extra = context.x, context.y, context.extra
         self.rows, self.mesh = len(y), sharding.mesh(jax.local_devices())
+        self.least_bar: float | None = None
+        if "error_bar" in extra and not options.approximates:
+            self.least_bar = float(extra["error_bar"].min())
+            (gps, x), extra = error_bars.absorb(gps, x, extra["error_bar"]), {}
+        if options.neighbors or (earlier and earlier.least_bar != self.least_bar):
+            earlier = None
         plans = list(_plans(gps, x, options, earlier and earlier.solver))
         keys = [plan.key for plan in plans]
         if earlier and earlier.plan.key in keys:
@@ -82,8 +100,16 @@ class Prepared:
         available = limits.check_memory(len(y), min(plan.bytes for plan in plans))
         least = None
         for plan in (plan for plan in plans if plan.bytes <= available):
-            context = _padded(x, y, plan.size, bool(earlier))
-            problem = Problem(gps, context, len(y), plan.options, plan.dtype, self.mesh)
+            rows = _padded(Context(x, y, None, extra), plan.size, bool(earlier))
+            problem = Problem(
+                gps,
+                rows,
+                len(y),
+                plan.options,
+                plan.dtype,
+                self.mesh,
+                self.least_bar or 0.0,
+            )
             same = earlier.solver if earlier and earlier.plan.key == plan.key else None
             solver = plan.kind()
             with jax.enable_x64(plan.dtype == np.float64):
@@ -101,16 +127,23 @@ class Prepared:
         joint: bool = False,
     ) -> Solution:
         """In float64, with a column of moments for each GP that is kept."""
+        if self.least_bar is not None:
+            queries = np.pad(queries, ((0, 0), (0, 1)))
         with np.errstate(over="ignore"):
             queries = queries.astype(self.plan.dtype)
         answer = functools.partial(self.solver.answer, joint=joint)
-        rows = 0 if self.solver.is_light else self.rows
-        found = map_chunks(answer, queries, rows, self.mesh, advance)
+        is_light = self.solver.is_light or self.rows <= FEW_ROWS
+        found = map_chunks(
+            answer, queries, self.mesh, advance, is_light, self.solver.gather
+        )
         columns = jax.tree.map(lambda a: a.reshape(len(a), -1).astype(float), found[:3])
         return Solution(*columns, *found[3:])
 
 
-def _padded(x: NDArray, y: NDArray, size: int, is_growing: bool) -> Context:
-    more = size - len(y)
-    mask = np.arange(size) < len(y) if more or is_growing else None
-    return Context(np.pad(x, ((0, more), (0, 0))), np.pad(y, (0, more)), mask)
+def _padded(context: Context, size: int, is_growing: bool) -> Context:
+    n = len(context.y)
+    if n == size and not is_growing:
+        return context
+    more = [(0, size - n), (0, 0)]
+    context = jax.tree.map(lambda a: np.pad(a, more[: a.ndim]), context)
+    return dataclasses.replace(context, mask=np.arange(size) < n)

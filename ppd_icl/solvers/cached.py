@@ -88,7 +88,7 @@ class Cached(Solver):
         return math.ceil(size / SPAN) * SPAN, 1.2 if earlier else 0.7
 
     def prepare(self, problem: Problem, earlier: Any) -> None:
-        [gp], context = problem.placed()
+        gp, context = problem.single()
         options, self.rows, self.mesh = problem.options, problem.rows, problem.mesh
         if context.mask is None:  # A full table shares the programs of a padded one.
             mask = sharding.replicate(np.ones(self.rows, bool), self.mesh)
@@ -100,7 +100,7 @@ class Cached(Solver):
         self.cache = _read(weights, context, self.cache, earlier.rows if is_kept else 0)
 
         with jax.enable_x64(True):
-            [true_gp], truth = problem.placed(np.float64)
+            true_gp, truth = problem.single(np.float64)
             truth = dataclasses.replace(truth, mask=context.mask)
             added = problem.added(problem.gps[0])
             checked, worst = audit.measure(true_gp, truth, self.cache["z"], added)
@@ -116,7 +116,7 @@ class Cached(Solver):
 
     def _worst_at_rows(self, problem: Problem) -> float:
         x = problem.context.x[np.arange(32) * self.rows // 32].astype(problem.dtype)
-        found = map_chunks(functools.partial(self.answer, joint=False), x, 0, self.mesh)
+        found = map_chunks(functools.partial(self.answer, joint=False), x, self.mesh)
         added = problem.added(problem.gps[0])
         with np.errstate(all="ignore"):
             return float(rounding.relative(found.errors, found.variance, added).max())

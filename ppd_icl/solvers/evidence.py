@@ -11,7 +11,7 @@ from scipy import special
 from ppd_icl import limits
 from ppd_icl.constructions import rounding
 from ppd_icl.errors import DivergenceError
-from ppd_icl.gp import exact
+from ppd_icl.gp import error_bars, exact
 from ppd_icl.kernels import GP
 from ppd_icl.solvers.solver import Problem, Shares
 from ppd_icl.tasks import Context
@@ -23,10 +23,11 @@ _NEGLIGIBLE = 1e-25
 @jax.jit
 def _exact(gp: GP, context: Context) -> tuple[Array, Array]:
     """log p(y) up to a constant, and its rounding: ½ bᵀΔA b, and ½ tr A⁻¹ΔA."""
+    context, jacobian = error_bars.scaled(gp, context)
     factor, whitened = exact.factorize(gp, context)
     sizes = rounding.measure(gp, context, jnp.linalg.norm(whitened))
     error = sizes.in_matrix * (sizes.dual**2 + len(whitened) / gp.noise**2) / 2
-    return -jnp.sum(whitened**2 / 2 + jnp.log(jnp.diag(factor))), error
+    return jacobian - jnp.sum(whitened**2 / 2 + jnp.log(jnp.diag(factor))), error
 
 
 def shares(problem: Problem, evidence: Any = None) -> Shares:

@@ -11,8 +11,8 @@ from jax.scipy.linalg import solve_triangular
 from ppd_icl import limits
 from ppd_icl.constructions import rounding
 from ppd_icl.errors import require
-from ppd_icl.gp import exact
-from ppd_icl.kernels import GP, matmul
+from ppd_icl.gp import error_bars, exact
+from ppd_icl.kernels import GP
 from ppd_icl.options import Options
 from ppd_icl.solvers import evidence
 from ppd_icl.solvers.solver import Problem, Solution, Solver
@@ -30,13 +30,14 @@ class _Factored(NamedTuple):
 
 
 def _whiten(gp: GP, context: Context, factor: Array) -> _Factored:
+    context = error_bars.scaled(gp, context)[0]
     whitened = solve_triangular(factor, context.y, lower=True)
     sizes = rounding.measure(gp, context, jnp.linalg.norm(whitened))
     return _Factored(gp, factor, whitened, sizes)
 
 
 @jax.jit
-def _factorize(gp: GP, context: Context) -> _Factored:
+def factorize(gp: GP, context: Context) -> _Factored:
     return _whiten(gp, context, exact.factorize(gp, context)[0])
 
 
@@ -60,17 +61,15 @@ def _append(
 
 
 @jax.jit(static_argnames="joint")
-def _answer(
+def answer_from(
     parts: list[_Factored], context: Context, queries: Array, joint: bool
 ) -> Solution:
     def moments(
         gp: GP, factor: Array, whitened: Array, sizes: rounding.Rounding
     ) -> tuple:
-        k = context.masked(gp.covariance(queries, context.x))
-        v = solve_triangular(factor, k.T, lower=True)
-        prior = gp.latent_variance(queries)
-        variance = prior - jnp.sum(v**2, 0)
-        return matmul(whitened, v), variance, sizes.errors(prior, variance), v.T
+        f, v = exact.function_at(gp, context, factor, whitened, queries)
+        errors = sizes.errors(gp.latent_variance(queries), f.variance)
+        return f.mean, f.variance, errors, v.T
 
     each, zero = [moments(*part) for part in parts], jnp.zeros(len(queries), int)
     mean, variance, errors = jax.tree.map(
@@ -108,7 +107,7 @@ class Exact(Solver):
             factor = earlier.parts[0].factor
             self.parts = [_append(gps[0], context, factor, earlier.rows, self.rows)]
         else:
-            self.parts = [_factorize(gp, context) for gp in gps]
+            self.parts = [factorize(gp, context) for gp in gps]
         require(
             all(np.isfinite(part.whitened).all() for part in self.parts),
             f"the covariance is singular in {problem.dtype}; give a larger noise",
@@ -118,4 +117,4 @@ class Exact(Solver):
         )
 
     def answer(self, queries: Array, joint: bool) -> Solution:
-        return _answer(self.parts, self.context, queries, joint)
+        return answer_from(self.parts, self.context, queries, joint)

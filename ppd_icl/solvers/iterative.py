@@ -11,6 +11,7 @@ from ppd_icl import kernels
 from ppd_icl.constructions import readout
 from ppd_icl.distributions import Normal
 from ppd_icl.errors import DivergenceError
+from ppd_icl.kernels import GP
 from ppd_icl.options import Options
 from ppd_icl.solvers import passes
 from ppd_icl.solvers.solver import Problem, Solution, Solver
@@ -26,12 +27,17 @@ def _moments(
     return head.moments(shared.forward(weights, context, queries, encoded))
 
 
-def _built(options: Options, rows: passes.Rows, depth: int) -> tuple[Transformer, Any]:
-    """The weights, and what their queries share."""
-    gp = jax.device_get(rows.gp)  # On the device, each weight would be a program.
+def checked_weights(options: Options, gp: GP, depth: int) -> Transformer:
     weights = options.weights(gp, depth)
     if options.construction.calibrated:
         readout.require_calibrated(gp, weights)
+    return weights
+
+
+def _built(options: Options, rows: passes.Rows, depth: int) -> tuple[Transformer, Any]:
+    """The weights, and what their queries share."""
+    gp = jax.device_get(rows.gp)  # On the device, each weight would be a program.
+    weights = checked_weights(options, gp, depth)
     is_same = weights.kernel is gp.kernel and np.array_equal(weights.scales, gp.scales)
     if is_same and not weights.is_cached:
         return weights, rows.pattern
@@ -46,20 +52,12 @@ class Iterative(Solver):
         return True
 
     def prepare(self, problem: Problem, earlier: Any) -> None:
-        [gp], context = problem.placed()
-        options, self.options, self.mesh = (
-            problem.options,
-            problem.options,
-            problem.mesh,
-        )
-        self.rows, _ = passes.read_rows(
-            gp, context, options.tolerance, problem.added(gp)
-        )
-        self.floor = passes.floor(self.rows)
+        options = self.options = problem.options
+        self.mesh, (self.rows, self.floor) = problem.mesh, passes.prepare(problem)
         self.built = functools.cache(functools.partial(_built, options, self.rows))
         self.depth = options.depth or (3 if options.construction.can_stop else 16)
         self.built(self.depth)
-        _check_step(options, self.rows)
+        check_step(options, self.rows)
 
     def answer(self, queries: Array, joint: bool) -> Solution:
         options, rows = self.options, self.rows
@@ -80,7 +78,7 @@ class Iterative(Solver):
         return passes.deepen(at_depth, self.depth, options.tolerance, rows.target.added)
 
 
-def _check_step(options: Options, rows: passes.Rows) -> None:
+def check_step(options: Options, rows: passes.Rows) -> None:
     """Reports a step that must diverge, however few layers show it."""
     if options.step is None:
         return

@@ -11,6 +11,7 @@ from jax import Array
 from ppd_icl.constructions import certificate, mixture
 from ppd_icl.constructions.record import Build
 from ppd_icl.distributions import Normal
+from ppd_icl.gp import error_bars
 from ppd_icl.kernels import GP
 from ppd_icl.limits import MAX_DEPTH
 from ppd_icl.options import Options
@@ -60,7 +61,10 @@ def _depth(problem: Problem, gps: list[GP], context: Context) -> int:
     least = min(gp.noise for gp in gps)
     hardest = (gp for gp in gps if gp.noise == least)
     tolerance = problem.options.tolerance
-    steps = max(int(passes.read_rows(gp, context, tolerance, 0.0)[1]) for gp in hardest)
+    steps = max(
+        int(passes.read_rows(gp, error_bars.scaled(gp, context)[0], tolerance, 0.0)[1])
+        for gp in hardest
+    )
     return min(padded_size(3 * steps // 2 + 8), MAX_DEPTH)
 
 

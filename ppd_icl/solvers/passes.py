@@ -16,7 +16,7 @@ from ppd_icl.constructions import certificate, conjugate_gradient, readout, roun
 from ppd_icl.distributions import Normal
 from ppd_icl.kernels import GP
 from ppd_icl.limits import MAX_DEPTH
-from ppd_icl.solvers.solver import Solution
+from ppd_icl.solvers.solver import Problem, Solution
 from ppd_icl.tasks import Context
 from ppd_icl.transformer import head, shared
 from ppd_icl.transformer.weights import Transformer
@@ -43,7 +43,14 @@ def read_rows(
     ), steps
 
 
-def floor(rows: Rows) -> float:
+def prepare(problem: Problem) -> tuple[Rows, float]:
+    """The rows of a problem with one GP, and the solver's `floor`."""
+    gp, context = problem.single()
+    rows, _ = read_rows(gp, context, problem.options.tolerance, problem.added(gp))
+    return rows, _floor(rows)
+
+
+def _floor(rows: Rows) -> float:
     """Rounding's share of the error, or that of a b which did not converge."""
     target, g = jax.device_get(
         (rows.target, rows.context.masked(rows.context.extra["g"]))
@@ -59,6 +66,32 @@ def solution(
     return Solution(f.mean, f.variance, errors, depth, layers, factors)
 
 
+def self_certified(
+    stops: bool, weights: Transformer, rows: Rows, queries: Array, joint: bool = False
+) -> Solution:
+    """For calibrated weights."""
+    weights, context = readout.without_noise(rows.gp, weights), rows.context
+    if stops:
+        weights = certificate.self_stopping(weights, MAX_DEPTH, rows.target)
+    output = shared.forward(weights, context, queries, rows.pattern)
+    f, z = head.moments(output), output.state.context
+    errors = certificate.certify(rows.target, f.variance, output.state, context)
+    # Cov(f − aᵀy, f' − a'ᵀy) = k** − aᵀk' − rᵀa', as for the variance.
+    k, a, r = (context.masked(z[name]) for name in ("kernel", "a", "r"))
+    factors = (jnp.hstack([a, r]), jnp.hstack([k, a])) if joint else None
+    return solution(f, errors, weights.counts_after(output.steps), factors)
+
+
+def by_referee(label: Normal, counts: tuple, rows: Rows, queries: Array) -> Solution:
+    """For any other answer the bound is its gap to a certified one."""
+    f = Normal(label.mean, label.variance - rows.gp.noise**2)
+    target = rows.target._replace(tolerance=rows.target.tolerance / 4)
+    weights = conjugate_gradient(rows.gp, 3)
+    referee = self_certified(True, weights, rows._replace(target=target), queries)
+    gaps = MomentErrors(abs(f.mean - referee.mean), abs(f.variance - referee.variance))
+    return solution(f, jax.tree.map(jnp.add, gaps, referee.errors), counts)
+
+
 @functools.partial(jax.jit, static_argnames=("mesh", "stops", "joint"))
 def calibrated(
     mesh: Mesh,
@@ -68,20 +101,10 @@ def calibrated(
     queries: Array,
     joint: bool = False,
 ) -> Solution:
-    """For weights that certify themselves."""
-    weights = readout.without_noise(rows.gp, weights)
-    if stops:
-        weights = certificate.self_stopping(weights, MAX_DEPTH, rows.target)
+    """`self_certified`, with the queries split over the mesh."""
 
     def answer(common: tuple[Transformer, Rows], queries: Array) -> Solution:
-        (weights, rows), context = common, common[1].context
-        output = shared.forward(weights, context, queries, rows.pattern)
-        f, z = head.moments(output), output.state.context
-        errors = certificate.certify(rows.target, f.variance, output.state, context)
-        # Cov(f − aᵀy, f' − a'ᵀy) = k** − aᵀk' − rᵀa', as for the variance.
-        k, a, r = (context.masked(z[name]) for name in ("kernel", "a", "r"))
-        factors = (jnp.hstack([a, r]), jnp.hstack([k, a])) if joint else None
-        return solution(f, errors, weights.counts_after(output.steps), factors)
+        return self_certified(stops, *common, queries, joint)
 
     return sharding.on_each_device(answer, mesh)((weights, rows), queries)
 
@@ -90,14 +113,12 @@ def calibrated(
 def refereed(
     mesh: Mesh, label: Normal, counts: tuple, rows: Rows, queries: Array
 ) -> Solution:
-    """For any other answer the bound is its gap to a certified one."""
-    f = Normal(label.mean, label.variance - rows.gp.noise**2)
-    rows = rows._replace(
-        target=rows.target._replace(tolerance=rows.target.tolerance / 4)
-    )
-    referee = calibrated(mesh, True, conjugate_gradient(rows.gp, 3), rows, queries)
-    gaps = MomentErrors(abs(f.mean - referee.mean), abs(f.variance - referee.variance))
-    return solution(f, jax.tree.map(jnp.add, gaps, referee.errors), counts)
+    """`by_referee`, with the queries split over the mesh."""
+
+    def answer(common: tuple[tuple, Rows], own: tuple[Normal, Array]) -> Solution:
+        return by_referee(own[0], *common, own[1])
+
+    return sharding.on_each_device(answer, mesh)((counts, rows), (label, queries))
 
 
 def deepen(

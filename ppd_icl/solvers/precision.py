@@ -30,6 +30,7 @@ def candidates(gps: list[GP], x: NDArray, options: Options) -> list[np.dtype]:
     construction = options.construction
     if (
         len(x) <= SMALL
+        or options.neighbors
         or (options.depth or limits.MAX_DEPTH) > construction.float32_depth
     ):
         return [np.dtype(np.float64)]

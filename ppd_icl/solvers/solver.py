@@ -4,12 +4,12 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
-from jax import Array
 from jax.sharding import Mesh
 from numpy.typing import NDArray
 
 from ppd_icl import sharding
 from ppd_icl.bounds import MomentErrors
+from ppd_icl.gp import error_bars
 from ppd_icl.kernels import GP
 from ppd_icl.options import Options
 from ppd_icl.tasks import Context, padded_size
@@ -20,6 +20,7 @@ class Problem(NamedTuple):
 
     Attributes:
       rows: how many are real. Any padding comes after them.
+      least_bar: the error bar that the GPs' noise has absorbed; see `gp.error_bars`.
     """
 
     gps: list[GP]
@@ -28,6 +29,7 @@ class Problem(NamedTuple):
     options: Options
     dtype: np.dtype
     mesh: Mesh
+    least_bar: float = 0.0
 
     def placed(self, dtype: Any = None) -> tuple[list[GP], Context]:
         """The GPs and the rows on every device, by default in the working precision."""
@@ -40,9 +42,15 @@ class Problem(NamedTuple):
             jax.tree.map(cast, (self.gps, self.context)), self.mesh
         )
 
+    def single(self, dtype: Any = None) -> tuple[GP, Context]:
+        """The one GP, and the rows with their labels scaled for any error bars."""
+        [gp], context = self.placed(dtype)
+        return gp, error_bars.scaled(gp, context)[0]
+
     def added(self, gp: GP) -> Any:
         """What the sd that errors are measured in has besides f's variance."""
-        return gp.noise**2 * (not self.options.latent)
+        shared = gp.noise**2 - self.least_bar**2
+        return shared * (shared > 0) * (not self.options.latent)
 
 
 class Solution(NamedTuple):
@@ -52,6 +60,7 @@ class Solution(NamedTuple):
       errors: bounds on their distance from the exact GP's, rounding included.
       depth, layers: kernel-attention layers used, and all layers.
       factors: if asked for, U and V such that the covariance of f is K** − UVᵀ.
+      settled: where the posterior is approximated, and has no bounds: that converged.
     """
 
     mean: Any
@@ -60,6 +69,7 @@ class Solution(NamedTuple):
     depth: Any
     layers: Any
     factors: tuple[Any, Any] | None = None
+    settled: Any = None
 
 
 class Shares(NamedTuple):
@@ -105,5 +115,9 @@ class Solver(Protocol):
           earlier: None, or a solver of this kind that has read the first rows.
         """
 
-    def answer(self, queries: Array, joint: bool) -> Solution:
+    def gather(self, queries: NDArray) -> Any:
+        """On the host: what `answer` gets of a chunk. Each array has a row for each."""
+        return queries
+
+    def answer(self, queries: Any, joint: bool) -> Solution:
         """Queries are [q, d], and none may change another's answer."""

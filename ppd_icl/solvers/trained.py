@@ -1,11 +1,14 @@
 """A trained model, on data rescaled to the lengthscale and amplitude that it knows."""
 
+import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from ppd_icl.distributions import Normal
+from ppd_icl.gp import error_bars
 from ppd_icl.kernels import GP
 from ppd_icl.models import explicit
 from ppd_icl.models.model import Model
@@ -14,32 +17,49 @@ from ppd_icl.solvers import passes
 from ppd_icl.solvers.solver import Problem, Solution, Solver
 from ppd_icl.tasks import Context
 from ppd_icl.transformer import shared
+from ppd_icl.transformer.weights import Transformer
 
 
-def _rescaled(model: Model, gp: GP, context: Context) -> tuple[Context, Array, Array]:
-    """The rows, and the factors on x and on y."""
-    stretch = (model.gp.lengthscale * gp.scales)[None]
+def _rescaled(
+    model: Model, gp: GP, context: Context
+) -> tuple[Transformer, Context, Array, Array]:
+    """The weights, the rows, and the factors on x and on y."""
+    weights, stretch = model.weights, gp.scales
+    stretch = stretch.at[: len(model.gp.lengthscale)].multiply(model.gp.lengthscale)[
+        None
+    ]
+    if error_bars.has_bars(gp):  # Their feature keeps its scale in every layer.
+
+        def longer(path: tuple[Any, ...], weight: Array) -> Array:
+            if path[-1] != jax.tree_util.GetAttrKey("scales"):
+                return weight
+            ones = jnp.ones((*weight.shape[:-1], 1), weight.dtype)
+            return jnp.concatenate([weight, ones], -1)
+
+        weights = jax.tree.map_with_path(longer, weights)
+        weights = dataclasses.replace(weights, kernel=gp.kernel)
     gain = model.gp.amplitude / gp.amplitude
-    return Context(context.x * stretch, context.y * gain, context.mask), stretch, gain
+    return (
+        weights,
+        Context(context.x * stretch, context.y * gain, context.mask),
+        stretch,
+        gain,
+    )
 
 
 @jax.jit
 def _encode(model: Model, gp: GP, context: Context) -> Any:
     """A pattern would be one more matrix to hold, and most models share none."""
-    weights = model.weights
-    return (
-        shared.encode(weights, _rescaled(model, gp, context)[0])
-        if weights.is_cached
-        else None
-    )
+    weights, context, *_ = _rescaled(model, gp, context)
+    return shared.encode(weights, context) if weights.is_cached else None
 
 
 @jax.jit
-def _label(
+def label_of(
     model: Model, gp: GP, context: Context, cache: Any, queries: Array
 ) -> Normal:
-    context, stretch, gain = _rescaled(model, gp, context)
-    label = explicit.label(model, context, queries * stretch, cache)
+    weights, context, stretch, gain = _rescaled(model, gp, context)
+    label = explicit.label(model, weights, context, queries * stretch, cache)
     return Normal(label.mean / gain, label.variance / gain**2)
 
 
@@ -49,18 +69,14 @@ class Trained(Solver):
         return options.model is not None
 
     def prepare(self, problem: Problem, earlier: Any) -> None:
-        [gp], context = problem.placed()
         assert problem.options.model is not None
         self.model, self.mesh = problem.options.model, problem.mesh
-        self.rows, _ = passes.read_rows(
-            gp, context, problem.options.tolerance, problem.added(gp)
-        )
-        self.floor = passes.floor(self.rows)
-        self.cache, self.counts = (
-            _encode(self.model, gp, context),
-            self.model.layer_counts(),
-        )
+        self.rows, self.floor = passes.prepare(problem)
+        self.cache = _encode(self.model, self.rows.gp, self.rows.context)
+        self.counts = self.model.layer_counts()
 
     def answer(self, queries: Array, joint: bool) -> Solution:
-        label = _label(self.model, self.rows.gp, self.rows.context, self.cache, queries)
+        label = label_of(
+            self.model, self.rows.gp, self.rows.context, self.cache, queries
+        )
         return passes.refereed(self.mesh, label, self.counts, self.rows, queries)

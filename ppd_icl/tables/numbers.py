@@ -109,3 +109,15 @@ class Parser:
                 "empty, or remove the row if it holds units or a note",
             )
         return values
+
+
+def split_censored(cells: pd.Series) -> tuple[pd.Series, np.ndarray]:
+    """`<0.2` as the cell 0.2 and the side −1; `>5` as 5 and 1. Other cells have 0."""
+    sides = np.zeros(len(cells))
+    marked = np.flatnonzero(cells.str.startswith(tuple("<>≤≥＜＞⩽⩾≦≧=")))
+    cells = cells.copy()
+    for i, cell in zip(marked, _normal(cells.iloc[marked]), strict=True):
+        found = re.fullmatch(r"=?(?:([<≤⩽≦])|[>≥⩾≧])=?\s*(.+)", cell)
+        if found and looks_numeric(found[2]):
+            cells.iloc[i], sides[i] = found[2], -1 if found[1] else 1
+    return cells, sides

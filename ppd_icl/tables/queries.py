@@ -1,6 +1,6 @@
 """Queries, from a file or a grid, in batches of bounded size."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +17,12 @@ MAX_GRID = 10**8
 
 class Batch(NamedTuple):
     """The query's own columns, to be copied out; its features, NaN where missing;
-    and the target, if the queries have it."""
+    and the target, the error bars and the exposure, if the queries have them."""
 
     columns: pd.DataFrame
     x: NDArray
-    observed: NDArray | None = None
+    observed: NDArray | None
+    known: dict[str, NDArray]
 
 
 class QueryFile:
@@ -34,11 +35,19 @@ class QueryFile:
         target: str | None = None,
         decimal: str | None = None,
         encoding: str | None = None,
+        optional: Mapping[str, str] | None = None,
     ) -> None:
+        """`optional` maps a keyword of `predict_distribution` to its column's name."""
         self.source, self.decimal = open_table(path, features, encoding), decimal
         self.features = {self.source.find(name): name for name in features}
-        has_target = target and fold(target) in map(fold, self.source.columns)
+        present = set(map(fold, self.source.columns))
+        has_target = target and fold(target) in present
         self.target = self.source.find(target) if target and has_target else None
+        self.known = {
+            key: self.source.find(name)
+            for key, name in (optional or {}).items()
+            if fold(name) in present
+        }
         self.shape = None
         require(
             next(self.source.batches(1), None) is not None,
@@ -55,13 +64,21 @@ class QueryFile:
         parser = numbers.Parser(str(source.path), source.separator, self.decimal)
         for cells in source.batches(size):
             x = {i: parser.parse(cells, i, source.columns[i]) for i in self.features}
-            observed = None
-            if self.target is not None:
-                observed = parser.parse(cells, self.target, source.columns[self.target])
+            known = {
+                i: parser.parse(cells, i, source.columns[i])
+                for i in self.known.values()
+            }
+            observed, afresh = None, x | known
+            if (column := self.target) is not None:
+                plain, sides = numbers.split_censored(cells[column])
+                bare = cells.copy()
+                bare[column] = plain
+                observed = parser.parse(bare, column, source.columns[column])
+                afresh |= {} if sides.any() else {column: observed}
+                observed = np.where(sides == 0, observed, np.nan)
             # Numbers are written afresh, so that the output has one dialect.
-            for i, values in (x | {self.target: observed}).items():
-                if values is not None:
-                    cells[i] = values
+            for i, values in afresh.items():
+                cells[i] = values
             names = [
                 self.features.get(i, name) for i, name in enumerate(source.columns)
             ]
@@ -69,6 +86,7 @@ class QueryFile:
                 cells.set_axis(names, axis=1),
                 np.column_stack(list(x.values())),
                 observed,
+                {key: known[i] for key, i in self.known.items()},
             )
 
 
@@ -87,6 +105,7 @@ class Grid:
             name: np.linspace(v.min(), v.max(), size) for name, v in ends.items()
         }
         self.shape = (size,) * len(self.axes)
+        self.known: dict[str, int] = {}
 
     def count(self) -> int:
         return int(np.prod(self.shape))
@@ -98,7 +117,7 @@ class Grid:
             )
             pairs = zip(self.axes.items(), index, strict=True)
             columns = pd.DataFrame({name: axis[i] for (name, axis), i in pairs})
-            yield Batch(columns, columns.to_numpy())
+            yield Batch(columns, columns.to_numpy(), None, {})
 
     def table(self) -> pd.DataFrame:
         """Every point at once."""

@@ -105,6 +105,13 @@ class Source:
         )
         return found[0]
 
+    def count(self, most: int | None = None) -> int:
+        """About how many rows there are, without parsing them."""
+        with self.path.open(encoding=self.encoding) as file:
+            lines = itertools.islice(file, self.header_line, None)
+            filled = (1 for line in lines if line.strip(f"{self.separator} \n"))
+            return sum(itertools.islice(filled, most))
+
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         width, empty = len(self.columns), []
         for line, cells in _records(self.path, self.encoding, self.separator):

@@ -18,7 +18,7 @@ from flax import traverse_util
 from ppd_icl.errors import InputError, require
 from ppd_icl.files import PathLike, check_version, damage_reported
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Checkpoint(NamedTuple):

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ppd_icl import naming
+from ppd_icl import likelihoods, naming
 from ppd_icl.errors import require, require_choice
 from ppd_icl.gp import priors
 from ppd_icl.gp.priors import TaskDistribution
+from ppd_icl.likelihoods.record import Likelihood
 from ppd_icl.models.architecture import STARTS, Architecture
 from ppd_icl.training.losses import LOSSES
 
@@ -63,6 +64,11 @@ class Config:
             "or train momentum",
         )
         require(
+            architecture.tasks.has_closed_form or self.loss == "sampled_bin",
+            f"the {self.loss} loss needs the true PPD, and this prior has no closed "
+            "form; use loss=sampled_bin",
+        )
+        require(
             self.loss != "kl" or family.is_normal,
             "the closed-form KL needs a normal prediction; use loss=exact_bins",
         )
@@ -93,6 +99,8 @@ def _preset(
         steps, rate = family.schedule or (20_000, 5e-3)
     elif kind == "theory" or not architecture.normalize:
         rate /= 2
+    if not architecture.tasks.has_closed_form:  # Sampled labels are noisy.
+        return "sampled_bin", steps, 4, 64, rate
     return "kl" if family.is_normal else "exact_bins", steps, 4, 30, rate
 
 
@@ -105,6 +113,8 @@ def take_architecture(settings: dict[str, Any]) -> Architecture:
     """Removes the prior's and the architecture's from flat settings."""
     if settings.get("lengthscale") is not None:
         settings["lengthscale"] = tuple(map(float, np.ravel(settings["lengthscale"])))
+    if isinstance(settings.get("likelihood"), dict):
+        settings["likelihood"] = likelihoods.get(settings["likelihood"])
     settings.setdefault("tasks", TaskDistribution(**_take(TaskDistribution, settings)))
     return Architecture(**_take(Architecture, settings))
 
@@ -125,6 +135,8 @@ def configure(preset: str = "fast", **settings: Any) -> Config:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Likelihood):
+        return likelihoods.stored(value)
     if callable(value):
         return naming.name_of(value)
     return list(value) if isinstance(value, tuple) else value

@@ -46,6 +46,8 @@ def _resume(config: configs.Config, workdir: Path) -> tuple[TrainState, np.ndarr
     if checkpoints.latest_step(workdir) is None:
         return _start(config)
     _, settings, stored = checkpoints.load(workdir)
+    # Version 1 had normal noise only, and did not say so.
+    settings = {"likelihood": "normal", "df": None, "detection_limit": None} | settings
     changed = [
         f"{name} was {settings[name]} and is now {value}"
         for name, value in configs.flatten(config).items()

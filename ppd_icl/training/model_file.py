@@ -11,7 +11,7 @@ from ppd_icl.errors import require
 from ppd_icl.models.model import Model
 from ppd_icl.training import config as configs
 
-FORMAT, FORMAT_VERSION = "ppd-icl model", 1
+FORMAT, FORMAT_VERSION = "ppd-icl model", 2
 SHIPPED = Path(__file__).parents[1] / "data" / "weights"
 
 

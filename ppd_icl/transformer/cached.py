@@ -24,6 +24,9 @@ from ppd_icl.transformer.triangle import Triangle
 # the sums over all rows that the queries' linear heads need.
 Cache = dict[str, Any]
 
+# Its entry for the steps that a self-stopping block took.
+STEPS = "steps taken"
+
 
 def embedded(
     weights: w.Transformer, context: Context
@@ -89,7 +92,8 @@ def read_span(
         into = jax.lax.dynamic_update_slice_in_dim(into, new, start, 0)
         return held.with_column(into) if name in columns else into
 
-    return {name: stored(name, held) for name, held in cache.items()}
+    cache = {name: stored(name, held) for name, held in cache.items()}
+    return cache if tokens.steps is None else cache | {STEPS: tokens.steps}
 
 
 def empty(
@@ -134,7 +138,7 @@ def read(
         (head.pair[1], name)
         for block in weights.answering
         for head in block.heads
-        if head.score and head.keys != "query"
+        if head.score and not head.is_alone
         for name in set().union(*head.value.values())
     }
     keys = rows._replace(z=cache)
@@ -160,4 +164,6 @@ def answer(
         for k, r in weights.readout.items()
     }
     z = {name: a[:, : len(context.y)] for name, a in tokens.z.items()}
-    return w.Output(readout, w.State({}, z), jnp.zeros(q, jnp.int32))
+    return w.Output(
+        readout, w.State({}, z), jnp.full(q, cache.get(STEPS, 0), jnp.int32)
+    )

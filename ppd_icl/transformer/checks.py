@@ -27,7 +27,7 @@ def kept(weights: Transformer) -> set[str]:
     names: set[str] = set()
     for block in weights.blocks:
         for head in block.heads:
-            if head.keys == "earlier" or (block.on == "query" and head.keys != "query"):
+            if head.keys == "earlier" or (block.on == "query" and not head.is_alone):
                 names = names.union(*head.value.values(), head.mass, head.pair[1:])
             if block.on == "earlier":
                 names = names.union(head.value, head.pair[:1])
@@ -39,15 +39,21 @@ def _check_cached(weights: Transformer) -> None:
     own = [head for block in reading if block.on == "context" for head in block.heads]
     require(
         all(block.on == "query" for block in weights.answering)
-        and all(head.keys in ("context", "earlier") for head in own)
+        and all(head.keys in ("context", "earlier", "self") for head in own)
         and all(h.keys != "earlier" for b in weights.answering for h in b.heads),
         "cached weights must update the rows from the rows, and then the query from "
         "the context; check each block's `on` and each head's `keys`",
     )
     require(
-        not any(b.until for b in weights.blocks)
-        and not any(h.guard for h in weights.heads()),
-        "cached weights take no `until` and no `guard`; leave them out",
+        not any(h.guard for h in weights.heads()),
+        "cached weights take no `guard`; leave it out",
+    )
+    require(
+        not any(
+            b.until and (weights.span or b.on != "context") for b in weights.blocks
+        ),
+        "in cached weights only a block on the context can have an `until`, and only "
+        "without spans; leave one of them out",
     )
     for block in (block for block in reading if block.on == "earlier"):
         require(
@@ -62,7 +68,7 @@ def _check_cached(weights: Transformer) -> None:
         )
     # A wide channel holds the span's own places or earlier ones, which keeps the
     # cache triangular.
-    flows = _flows(reading, (head for head in own if head.keys == "context"))
+    flows = _flows(reading, (head for head in own if head.keys != "earlier"))
     looked_back = {to for h in own if h.keys == "earlier" for to in h.value} & wide
     held = _fed_by({"position"}, flows) | kept(weights)
     handed_back = _flows((), (h for b in reading if b.on == "earlier" for h in b.heads))
@@ -109,11 +115,12 @@ def checked(weights: Transformer, dtype: Any) -> Transformer:
         _check_cached(weights)
     else:
         needs_cache = (
-            h.keys == "earlier" or isinstance(h.score, tuple) for h in weights.heads()
+            h.keys in ("earlier", "self") or isinstance(h.score, tuple)
+            for h in weights.heads()
         )
         require(
             not (weights.wide or weights.span or any(needs_cache)),
-            "wide channels, spans and scores of two channels need cached weights; give "
-            "each block an `on`",
+            "wide channels, spans, keys='self' and scores of two channels need cached "
+            "weights; give each block an `on`",
         )
     return jax.tree.map(lambda weight: jnp.asarray(weight, dtype), weights)

@@ -20,13 +20,17 @@ from ppd_icl.transformer import weights as w
 
 
 def _groups(real: Array, start: int, stop: int) -> dict[str, Array]:
-    """Which of the n + 1 tokens are in each group, with these rows as the context."""
+    """Which of the n + 1 tokens are in each group, with these rows as the context.
+
+    `self` differs from token to token, and so has a row for each.
+    """
     place = jnp.arange(len(real))
     return {
         "all": real,
         "earlier": real & (place < start),
         "context": real & (place >= start) & (place < stop),
         "query": place == len(real) - 1,
+        "self": jnp.diag(real),
     }
 
 
@@ -39,7 +43,7 @@ def _attend(
     else:
         score = kernels.linear if head.is_dot else kernel
         scores = score(matmul(z, head.Q.T), matmul(z, head.K.T))
-    scores = jnp.where(groups[head.keys][None, :], scores, 0)
+    scores = jnp.where(jnp.atleast_2d(groups[head.keys]), scores, 0)
 
     numerator = matmul(z, head.S.T) + matmul(scores, matmul(z, head.V.T))
     mass = matmul(jnp.abs(scores) if head.absolute else scores, matmul(z, head.u))
@@ -106,7 +110,7 @@ def _run(
                     each(sub.params, matmul(new, sub.Read.T)).astype(z.dtype),
                     sub.Write.T,
                 )
-            z = new if on == "all" else jnp.where(groups[on][:, None], new, z)
+            z = jnp.where(groups[on][:, None], new, z)
             seen.append(z)
         return z, jnp.stack(seen)
 

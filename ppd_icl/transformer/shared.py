@@ -53,6 +53,9 @@ def _loop(
 
     def advance(carry: tuple[w.State, Array, Array]) -> tuple[w.State, Array, Array]:
         part, steps, going = carry
+        if q == 1:  # There is nothing to choose among.
+            new = step(joined(part), layers)[0]
+            return moving(new, 1), steps + 1, is_going(new, steps + 1)
         # Those with the fewest steps go first, which keeps the slots full longest.
         rows = jnp.argsort(jnp.where(going, steps, block.steps))[:SLOTS]
         rows = jnp.where(going[rows], rows, q)  # An empty slot's result is dropped.

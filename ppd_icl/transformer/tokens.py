@@ -13,6 +13,7 @@ from jax import Array
 
 from ppd_icl import kernels
 from ppd_icl.kernels import matmul
+from ppd_icl.tasks import Context
 from ppd_icl.transformer import attention
 from ppd_icl.transformer import weights as w
 from ppd_icl.transformer.triangle import Triangle
@@ -24,11 +25,12 @@ Watcher = Callable[[w.Group, list[Channels]], None]
 
 
 class Tokens(NamedTuple):
-    """Features [tokens, d], which tokens are no padding, and the channels."""
+    """Features [tokens, d], which are no padding, the channels, and steps in a loop."""
 
     x: Array
     real: Array
     z: Channels
+    steps: Any = None
 
 
 def full(value: Any, count: int, width: int = 1) -> Array:
@@ -103,7 +105,7 @@ def attend_all(
             total += _product(size(pattern), keys.z[name])
         elif keys:
             total += _linear(head, tokens, keys, name)
-        if head.keys in ("query", "all"):
+        if head.is_alone or head.keys == "all":
             total += size(_own_score(head, weights, tokens)) * tokens.z[name]
         return total
 
@@ -113,6 +115,24 @@ def attend_all(
 
     sums = [row_sum(row) for row in head.value.values()]
     return [*sums, row_sum(head.mass, head.absolute)] if head.mass else sums
+
+
+def _loop(block: w.Block, step: Callable[..., Any], tokens: Tokens) -> Tokens:
+    """Steps until the rows pass the block's test."""
+    layers, count = jax.tree.map(lambda a: a[0], block.layers), len(tokens.x)
+
+    def is_going(carry: tuple[Channels, Array]) -> Array:
+        assert block.until is not None
+        z = {name: full(a, count)[None] for name, a in carry[0].items()}
+        z = {name: a[..., 0] if a.shape[-1] == 1 else a for name, a in z.items()}
+        rows = Context(tokens.x, z["label"][0], tokens.real)
+        return ~block.until(w.State(z, {}), rows)[0] & (carry[1] < block.steps)
+
+    start = attention.widened(tokens.z, step, block.layers), jnp.int32(0)
+    z, steps = jax.lax.while_loop(
+        is_going, lambda c: (step(c[0], layers)[0], c[1] + 1), start
+    )
+    return tokens._replace(z=z, steps=steps)
 
 
 def run_block(
@@ -127,14 +147,18 @@ def run_block(
     def keys_of(head: w.Head, now: Tokens) -> Tokens | None:
         if block.on == "context" and head.keys == "context":
             return now
-        return None if head.keys == "query" else others
+        return None if head.is_alone else others
+
+    built: dict[tuple, Array] = {}
 
     def unchanging(head: w.Head) -> Array | None:
         """A pattern that all steps share is built once."""
         keys, is_fixed = keys_of(head, tokens), not block.written & set(head.pair)
-        if keys and is_fixed and head.scales is None and block.steps > 1:
-            return _pattern(head, weights, tokens, keys)
-        return None
+        if not (keys and is_fixed and head.scales is None and block.steps > 1):
+            return None
+        if (kind := (head.score, head.keys)) not in built:
+            built[kind] = _pattern(head, weights, tokens, keys)
+        return built[kind]
 
     patterns = [[unchanging(head) for head in layer.heads] for layer in block.layers]
 
@@ -148,9 +172,17 @@ def run_block(
                 for to, term in attention.head_term(head, now.z, sums).items():
                     z[to] = z[to] + term
             z = layer.feed_forward(z) if layer.feed_forward else z
+            if block.sublayers:  # On padding they may give NaN, which 0 cannot mask.
+                real = tokens.real[:, None]
+                z = {
+                    k: a if a is now.z[k] else jnp.where(real, a, now.z[k])
+                    for k, a in z.items()
+                }
             seen += [z] if watch else []
         return attention.broadcast(z, before), seen
 
+    if block.until:
+        return _loop(block, step, tokens)
     if block.steps == 1:
         z, seen = step(tokens.z, jax.tree.map(lambda a: a[0], block.layers))
         seen = jax.tree.map(lambda a: a[None], seen)

@@ -31,7 +31,7 @@ from ppd_icl.tasks import Context
 
 Row = dict[str, Any]
 Matrix = dict[str, Row]
-Group = Literal["all", "context", "earlier", "query"]
+Group = Literal["all", "context", "earlier", "query", "self"]
 
 
 def static(**kwargs: Any) -> Any:
@@ -64,7 +64,8 @@ class Head:
       score: a channel, for the linear attention w_ij = z_i[score] in place of κ.
         Or two channels (a, b), for w_ij = ⟨z_j[a], z_i[b]⟩.
       keys: the tokens i that are attended to. While a span of rows is being read,
-        `context` is that span, and `earlier` the rows before it.
+        `context` is that span, and `earlier` the rows before it. Under `self` each
+        token attends only to itself, as the query does under `query`.
       absolute: the denominator sums |w_ij|, for kernels that change sign.
       guard: channels (signal, reference). The head adds nothing once the signal
         is rounding error beside the reference, or its denominator is ≤ 0.
@@ -87,6 +88,11 @@ class Head:
     def pair(self) -> tuple[str, ...]:
         """The channels of a linear score, on the attending token and on the key."""
         return ("one", self.score) if isinstance(self.score, str) else self.score or ()
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether, in cached weights, a token sees no other."""
+        return self.keys in ("query", "self")
 
     @property
     def uses_kernel(self) -> bool:
@@ -137,7 +143,8 @@ class Block:
     Attributes:
       layers: every weight has a leading axis, one entry for each step.
       until: `(state, context) -> [q] bool`, a `jax.tree_util.Partial`. With it the
-        leading axis has length 1, and each query leaves once its test holds.
+        leading axis has length 1, and each query leaves once its test holds. In
+        cached weights the rows leave together, and the test sees no query.
       frozen: training leaves these weights alone.
       on: the tokens that it updates. Weights that update the rows first, and then
         only the query, are *cached*: the first part runs once for all queries.

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 import threadpoolctl
@@ -43,12 +44,12 @@ def test_a_small_fit_takes_one_blas_thread_and_gives_the_others_back(monkeypatch
         pools = threadpoolctl.threadpool_info()
         return {pool["num_threads"] for pool in pools if pool["user_api"] == "blas"}
 
-    def objective(theta, *rest):
+    def objective(gp, mean):
         seen.update(threads())
-        return 0.0, np.zeros_like(theta)
+        return 0.0, jax.tree.map(np.zeros_like, gp), 0
 
     seen = set()
-    monkeypatch.setattr("ppd_icl.gp.fit._objective", objective)
+    monkeypatch.setattr("ppd_icl.gp.objectives.closed_form", lambda *rows: objective)
     with threadpoolctl.threadpool_limits(2, "blas"):  # The suite itself runs on one.
         assert threads() == {2}
         fit(X, Y)

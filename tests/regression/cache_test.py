@@ -227,8 +227,8 @@ def test_refused_rows_change_nothing():
     before = fitted.predict(QUERIES)
     with pytest.raises(InputError, match="positive target"):
         fitted.partial_fit(QUERIES, -np.ones(6))
-    with pytest.raises(InputError, match="more than 40,000 rows"):
-        fitted.partial_fit(np.zeros((39_961, 2)), np.ones(39_961))
+    with pytest.raises(InputError, match="more than 2,000,000 rows"):
+        fitted.partial_fit(np.zeros((1_999_961, 2)), np.ones(1_999_961))
     assert len(fitted.y_train_) == 40
     np.testing.assert_array_equal(fitted.predict(QUERIES), before)
 

@@ -212,7 +212,7 @@ def test_a_large_table_is_fitted_on_a_stated_sample_and_predicted_from_every_row
     y = np.sin(2 * x[:, 0]) + np.cos(x[:, 1]) + 0.2 * RNG.standard_normal(100)
     with caplog.at_level("INFO", "ppd_icl"):
         fitted = PPDRegressor(max_fit_rows=40, prior_mean=0.0, exact=True).fit(x, y)
-    assert "a random 40 of 100 rows" in caplog.text
+    assert "by the chain rule, on all 100 rows" in caplog.text
     truth = oracle(
         GP(fitted.lengthscale_, fitted.amplitude_, fitted.noise_),
         Context(x, y),
@@ -222,8 +222,8 @@ def test_a_large_table_is_fitted_on_a_stated_sample_and_predicted_from_every_row
 
 
 def test_limits_are_refused_before_the_memory_is_taken(monkeypatch):
-    with pytest.raises(InputError, match="more than 40,000 rows"):
-        PPDRegressor().fit(np.zeros((40_001, 1)), np.zeros(40_001))
+    with pytest.raises(InputError, match="more than 2,000,000 rows"):
+        PPDRegressor().fit(np.zeros((2_000_001, 1)), np.zeros(2_000_001))
     monkeypatch.setattr(limits, "memory_bytes", lambda: 10_000)
     with pytest.raises(InputError, match="at most 24 rows"):
         predictive()

@@ -36,7 +36,12 @@ def _gap(answer: Any, truth: Any) -> float:
 
 def _against_peers(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
     table, units = fitted.fitted_, fitted.fitted_.units
-    problem = (table.gps[0], table.x, table.y, units.features(grid.to_numpy()))
+    problem = (
+        table.gps[0],
+        table.rows.x,
+        table.rows.y,
+        units.features(grid.to_numpy()),
+    )
 
     def ours(estimator: PPDRegressor) -> tuple[Any, Any]:
         mean, sd = estimator.predict(grid, return_std=True)
@@ -63,7 +68,7 @@ def _against_peers(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
     yield "default", "certified", fitted.predict_distribution(grid).certified.mean(), ""
     found, name = iterative.predict_distribution(grid), "conjugate_gradient"
     # Of the matmuls that the answers needed; padding and idle slots do not count.
-    flops = 2 * len(table.y) ** 2 * float(np.sum(found.depth - 1))
+    flops = 2 * len(table.rows.y) ** 2 * float(np.sum(found.depth - 1))
     yield name, "certified", found.certified.mean(), ""
     yield name, "mean depth", found.depth.mean(), "layers"
     yield name, "share of the matmul rate", flops / timed[name].seconds / rate, ""
@@ -71,7 +76,7 @@ def _against_peers(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
 
 def _against_handwritten(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
     table = fitted.fitted_
-    gp, context = jax.device_put((table.gps[0], Context(table.x, table.y)))
+    gp, context = jax.device_put((table.gps[0], Context(table.rows.x, table.rows.y)))
     weights = constructions.conjugate_gradient(gp, _DEPTH)
     pattern, system = shared.encode(weights, context), exact.system(gp, context)
     layers = jax.jit(lambda *inputs: head.moments(shared.forward(*inputs)))
@@ -82,7 +87,7 @@ def _against_handwritten(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[R
         ),
     }
     queries = table.units.features(grid.to_numpy()).astype(np.float32)
-    inputs = queries, len(table.y), sharding.mesh(jax.local_devices())
+    inputs = queries, sharding.mesh(jax.local_devices())
     timed = timing.interleaved(
         {k: functools.partial(map_chunks, f, *inputs) for k, f in solvers.items()}
     )

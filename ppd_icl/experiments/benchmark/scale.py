@@ -36,7 +36,7 @@ def _rows(n: int) -> list[Row]:
     small = _fitted(300)
     small.predict(small.training_table()[0])  # The runtime's own memory.
     before, table = timing.peak_mib(), _fitted(n).fitted_
-    queries = (table.x[:SLOTS] + 0.01).astype(table.prepared.plan.dtype)
+    queries = (table.rows.x[:SLOTS] + 0.01).astype(table.prepared.plan.dtype)
     chunk = {"chunk": lambda: table.prepared.answer(queries)}
     seconds, _, found = timing.interleaved(chunk, 1 if n > 5000 else 5)["chunk"]
     work, products = (

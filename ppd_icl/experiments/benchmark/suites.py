@@ -1,29 +1,45 @@
 """Runs the suites, and gathers their rows."""
 
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import pandas as pd
 
 from ppd_icl.errors import require, require_choice
-from ppd_icl.experiments.benchmark import accuracy, certificate, predict, scale, train
+from ppd_icl.experiments.benchmark import (
+    accuracy,
+    certificate,
+    classes,
+    large,
+    predict,
+    scale,
+    train,
+)
+from ppd_icl.experiments.benchmark.timing import Row
 
-SUITES = {
+SUITES: dict[str, Callable[[], Iterable[Row]]] = {
     "predict": predict.run,
     "train": train.run,
     "scale": scale.run,
     "accuracy": accuracy.run,
+    "classes": classes.run,
+    "large": large.run,
     "certificate": certificate.run,
 }
 
 
-def run(names: Sequence[str]) -> pd.DataFrame:
+def run(
+    names: Sequence[str], heaton_dir: str | None = None, walker_dir: str | None = None
+) -> pd.DataFrame:
     require(names, f"no suite was named; use {', '.join(SUITES)}")
     for name in names:
         require_choice("suite", name, SUITES)
+    large.check(heaton_dir, walker_dir)
+    suites = SUITES | {"large": functools.partial(large.run, heaton_dir, walker_dir)}
     rows = []
     for name in names:
-        for work, quantity, value, unit in SUITES[name]():
+        for work, quantity, value, unit in suites[name]():
             logging.getLogger("ppd_icl").info(f"{work}: {quantity}: {value:.3g} {unit}")
             rows.append((name, work, quantity, float(f"{value:.4g}"), unit))
     return pd.DataFrame(rows, columns=["suite", "work", "quantity", "value", "unit"])

@@ -1,0 +1,132 @@
+"""The search for hyperparameters, from several starts, whatever the objective."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import optimize
+
+from ppd_icl.errors import require
+from ppd_icl.gp.objectives import Objective
+from ppd_icl.kernels import GP, Kernel
+
+# A free noise is bounded as a share of the amplitude, which keeps A solvable.
+BOUNDS = {"lengthscale": (1e-3, 1e3), "amplitude": (1e-3, 1e3), "noise": (1e-4, 1e3)}
+
+# (lengthscale / √d, noise / amplitude), from wiggly to nearly linear.
+STARTS = ((0.04, 0.3), (0.2, 0.5), (1.0, 0.5), (4.0, 0.1))
+
+# Each start gets a few iterations; those within this many nats of the best go on.
+_SCOUTING_ITERATIONS, _CONTENDERS, _NATS = 15, 2, 20.0
+
+_FAILED = 1e12
+
+
+@dataclasses.dataclass(frozen=True)
+class Space:
+    """The optimiser's vector θ: logarithms of what is free, and any prior mean.
+
+    Attributes:
+      groups: for each column, the index of its lengthscale.
+      bounds: of each free hyperparameter, by name.
+      spread: the unit of the amplitude and of the prior mean.
+    """
+
+    kernel: Kernel
+    groups: tuple[int, ...]
+    given: dict[str, Any]
+    bounds: dict[str, tuple[float, float]]
+    spread: float = 1.0
+
+    @property
+    def names(self) -> list[tuple[str, int]]:
+        count = {"lengthscale": max(self.groups) + 1}
+        return [(name, i) for name in self.bounds for i in range(count.get(name, 1))]
+
+    @property
+    def ends(self) -> NDArray:
+        return np.log([self.bounds[name] for name, _ in self.names])
+
+    def at(self, theta: Any) -> tuple[GP, float]:
+        """The GP, and the prior mean."""
+        values, names = dict(self.given), np.array([name for name, _ in self.names])
+        for name in self.bounds:
+            own = np.exp(theta[names == name])
+            values[name] = own if name == "lengthscale" else own[0]
+        values["amplitude"] = values["amplitude"] * self.spread ** (
+            "amplitude" in names
+        )
+        if "noise" in self.bounds:
+            values["noise"] *= values["amplitude"]
+        values["lengthscale"] = values["lengthscale"][np.array(self.groups)]
+        mean = self.spread * np.log(values.pop("prior_mean", 1))
+        return GP(**values, kernel=self.kernel), float(mean)
+
+    def gradient(self, gp: GP, slopes: GP, in_mean: float) -> NDArray:
+        """In θ, from the slopes in each hyperparameter."""
+        in_noise = gp.noise * np.asarray(slopes.noise) * ("noise" in self.bounds)
+        parts = {
+            "lengthscale": np.bincount(
+                self.groups, gp.lengthscale * np.asarray(slopes.lengthscale)
+            ),
+            "amplitude": gp.amplitude * np.asarray(slopes.amplitude) + in_noise,
+            "noise": in_noise,
+            "prior_mean": self.spread * in_mean,
+        }
+        return np.hstack([parts[name] for name in self.bounds])
+
+    def start(self, lengthscale: float, noise: float) -> tuple[float, ...]:
+        guess = {"lengthscale": lengthscale * len(self.groups) ** 0.5, "noise": noise}
+        return tuple(np.log(guess.get(name, 1.0)) for name, _ in self.names)
+
+
+def descend(
+    objective: Objective, space: Space, theta: Any, iterations: int, precision: float
+) -> optimize.OptimizeResult:
+    """L-BFGS, until a step gains less than `precision` of the value."""
+
+    def in_theta(theta: NDArray) -> tuple[float, NDArray]:
+        gp, mean = space.at(theta)
+        value, *slopes = objective(gp, mean)
+        gradient = space.gradient(gp, *slopes)  # type: ignore[arg-type]
+        if not np.isfinite(value + gradient.sum()):
+            return _FAILED, np.zeros_like(theta)
+        return value, gradient
+
+    return optimize.minimize(
+        in_theta,
+        np.asarray(theta),
+        method="L-BFGS-B",
+        jac=True,
+        bounds=space.ends,
+        options={"maxiter": iterations, "ftol": precision, "maxcor": 30},
+    )
+
+
+def search(
+    make: Callable[[], Objective],
+    space: Space,
+    starts: Sequence[tuple[float, float]] = STARTS,
+    precision: float = 1e-8,
+) -> optimize.OptimizeResult:
+    """`make` gives each start an objective, which may remember its earlier calls."""
+    scouts = []
+    for theta in dict.fromkeys(space.start(*pair) for pair in starts):
+        objective = make()
+        found = descend(objective, space, theta, _SCOUTING_ITERATIONS, precision)
+        scouts.append((found, objective))
+    scouts.sort(key=lambda scout: scout[0].fun)
+    finished = [
+        found if found.success else descend(objective, space, found.x, 200, precision)
+        for found, objective in scouts[:_CONTENDERS]
+        if found.fun < scouts[0][0].fun + _NATS
+    ]
+    best = min(finished, key=lambda found: found.fun)
+    require(
+        best.fun < _FAILED,
+        "the likelihood of the data is not a number at any start; give a larger noise, "
+        "or check a kernel or a likelihood of your own",
+    )
+    return best

@@ -1,0 +1,59 @@
+"""Likelihoods: how a label comes from the function f."""
+
+import inspect
+from typing import Any
+
+from ppd_icl import naming
+from ppd_icl.errors import InputError, require
+from ppd_icl.likelihoods.bernoulli import BERNOULLI
+from ppd_icl.likelihoods.normal import NORMAL
+from ppd_icl.likelihoods.poisson import POISSON
+from ppd_icl.likelihoods.record import Likelihood
+from ppd_icl.likelihoods.student_t import DF, student_t
+
+LIKELIHOODS = {
+    "normal": NORMAL,
+    "bernoulli": BERNOULLI,
+    "poisson": POISSON,
+    "student_t": student_t(DF),
+}
+
+
+def get(likelihood: Any, df: float | None = None) -> Likelihood:
+    """The record of a name, of `module:name`, or of a function `(y, f)`."""
+    if isinstance(likelihood, dict):  # As `stored` wrote it.
+        return Likelihood(
+            **{
+                field: naming.resolve(v, {}, field) if ":" in str(v) else v
+                for field, v in likelihood.items()
+            }
+        )
+    if not isinstance(likelihood, Likelihood):
+        likelihood = naming.resolve(likelihood, LIKELIHOODS, "likelihood")
+    if df is not None:
+        require(
+            likelihood is student_t(DF),
+            "df belongs to Student-t noise; leave it out, or use likelihood=student_t",
+        )
+        return student_t(float(df))
+    if isinstance(likelihood, Likelihood):
+        return likelihood
+    try:
+        record = Likelihood(likelihood)
+        inspect.signature(likelihood).bind(
+            0, 0, **{"noise": 1} if record.has_noise else {}
+        )
+    except (TypeError, ValueError):
+        raise InputError(
+            "the likelihood cannot be called as log_density(y, f); give such a function"
+        ) from None
+    return record
+
+
+def stored(likelihood: Likelihood) -> dict[str, Any]:
+    """A user's record, fit for JSON."""
+    fields = vars(likelihood).items()
+    return {
+        name: naming.stored_name(v, "likelihood") if callable(v) else v
+        for name, v in fields
+    }

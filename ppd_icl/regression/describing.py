@@ -1,0 +1,94 @@
+"""What the `predict` command says of a fitted model, and what it draws."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ppd_icl import files
+from ppd_icl.regression import validation
+from ppd_icl.regression.estimator import PPDRegressor
+
+logger = logging.getLogger("ppd_icl")
+
+
+def _digits(values: Any) -> str:
+    return ",".join(f"{value:.6g}" for value in np.atleast_1d(values))
+
+
+def describe_fit(fitted: PPDRegressor) -> None:
+    (X, y), options = fitted.training_table(), fitted.fitted_.options
+    logger.info(f"{len(y):,} rows; features: {', '.join(X)}")
+    if (sides := fitted.observed_.columns.get("censored")) is not None:
+        logger.info(
+            f"censored: {np.sum(sides < 0):,} at most, {np.sum(sides > 0):,} at least"
+        )
+    values = fitted.fitted_.hyperparameters | {"prior_mean": fitted.prior_mean_}
+    logger.info(" ".join(f"{name}={_digits(value)}" for name, value in values.items()))
+    among = f", on each query's {fitted.neighbors_} nearest rows" * bool(
+        fitted.neighbors_
+    )
+    logger.info(f"solved by {fitted.construction_} in {fitted.precision_}{among}")
+    if fitted.mixture_ is not None:
+        for row in fitted.mixture_.itertuples():
+            logger.info(
+                f"mixture weight {row.weight:.4f}: "
+                f"lengthscale={_digits(row.lengthscale)} noise={row.noise:.6g}"
+            )
+    # With neighbours, each row would cost as much as a query.
+    if options.likelihood.weight and not fitted.neighbors_:
+        rows = fitted.discounted_rows()
+        logger.info(f"rows discounted as outliers: {len(rows):,}")
+        for row in rows.head(10).itertuples():
+            logger.info(
+                f"row {row.Index}: {row.observed:.6g} where {row.fitted:.6g} is "
+                f"expected; weight {row.weight:.2g}"
+            )
+
+
+def describe_neighbors(fitted: PPDRegressor, queries: NDArray) -> None:
+    X = pd.DataFrame(queries, columns=fitted._feature_names())
+    gaps = fitted.check_neighbors(
+        X if hasattr(fitted, "feature_names_in_") else queries
+    )
+    logger.info(
+        f"with twice the neighbours, on a sample of the queries, the mean moves by "
+        f"{gaps['mean']['median']:.2g} sd (95% under {gaps['mean'].q95:.2g}) and the "
+        f"sd by {gaps.sd['median']:.1%} (95% under {gaps.sd.q95:.1%})"
+    )
+
+
+def plot(
+    fitted: PPDRegressor,
+    x: NDArray,
+    summary: pd.DataFrame,
+    shape: tuple[int, ...] | None,
+    path: files.PathLike,
+) -> None:
+    """`summary` has the column `observed`, and any `exposure` of the queries."""
+    from ppd_icl.plots import canvas, predictions  # Matplotlib is slow to import.
+
+    (X, y), columns = fitted.training_table(), fitted.observed_.columns
+    options = fitted.fitted_.options
+    if X.shape[1] == 1:
+        if "exposure" in columns:  # Counts can be compared only as rates.
+            y = (y / columns["exposure"]).rename(f"{y.name} per unit of exposure")
+            summary = summary[["mean", "low", "high"]].div(
+                summary.get("exposure", 1), axis=0
+            )
+        if options.latent and not options.likelihood.additive:  # f is on another scale.
+            y = (np.nan * y).rename(f"f, of {y.name}")
+        figure = predictions.band(X, y, x, summary, columns)
+    elif X.shape[1] == 2:
+        figure = predictions.maps(X, y, x, {"": summary}, shape)
+    else:
+        title = "the queries"
+        if summary.observed.isna().all():
+            summary = validation.held_out_rows(fitted)
+            title = "the data, each fifth held out in turn"
+        is_binary = options.likelihood.labels.is_binary and not options.latent
+        draw = predictions.reliability if is_binary else predictions.against_observed
+        figure = draw(summary.observed, summary, y.name, title)
+    canvas.save(figure, path)

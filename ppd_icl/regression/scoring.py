@@ -1,0 +1,58 @@
+"""Scores of predictions against held-out labels, chosen to suit the labels."""
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ppd_icl.evaluation.metrics import LEVELS
+from ppd_icl.likelihoods.supports import SUPPORTS, Support
+from ppd_icl.regression.predictive import Predictive
+
+
+def pointwise(
+    predictive: Predictive,
+    y: NDArray,
+    labels: Support = SUPPORTS["real"],
+    censored: NDArray | None = None,
+) -> pd.DataFrame:
+    """Each observation beside its prediction, and the scores that suit it.
+
+    A count or a censored label has a range of levels, and `pit` is drawn from it.
+    """
+    table = predictive.summary().assign(observed=y)
+    log_score, high = -predictive.log_density(y), predictive.cdf(y)
+    if labels.is_binary:
+        return table.assign(brier=predictive.crps(y), log_score=log_score)
+    low = predictive.cdf(y - 1) if labels.is_discrete else high
+    if censored is None:
+        table["crps"] = predictive.crps(y)
+    else:  # A distance from a value that is not known has no meaning.
+        sides, table["censored"] = [censored < 0, censored > 0], censored
+        with np.errstate(divide="ignore"):
+            tails = [-np.log(high), -np.log(predictive.exceeds(y))]
+        log_score = np.select(sides, tails, log_score)
+        low, high = np.where(sides[0], 0, low), np.where(sides[1], 1, high)
+    pit = low + (high - low) * np.random.default_rng(0).random(len(y))
+    return table.assign(pit=pit, log_score=log_score)
+
+
+def summarize(rows: pd.DataFrame) -> pd.Series:
+    """The scores (lower is better) and the coverage, with standard errors."""
+    miss, values = rows["mean"] - rows.observed, {}
+    if "crps" in rows:
+        values = {"rmse": miss**2, "crps": rows.crps}
+    values["log_score"] = rows.log_score
+    if "brier" in rows:
+        values["brier"] = rows.brier
+        values["error_rate"] = (1.0 * (miss.abs() >= 0.5)).where(miss.notna())
+    for level in LEVELS if "pit" in rows else ():
+        inside = (rows.pit - 0.5).abs() <= level / 200
+        values[f"coverage_{level}"] = inside.astype(float).where(rows.pit.notna())
+    summary = {}
+    with np.errstate(invalid="ignore"):
+        for name, value in values.items():
+            summary[name], summary[f"{name}_stderr"] = value.mean(), value.sem()
+        if "rmse" in summary:
+            summary["rmse"] **= 0.5
+            summary["rmse_stderr"] /= 2 * summary["rmse"]
+    return pd.Series(summary | {"unanswered": rows["mean"].isna().sum()})
