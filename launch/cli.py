@@ -3,6 +3,7 @@
 import atexit
 import dataclasses
 import gc
+import io
 import logging
 import os
 import sys
@@ -45,6 +46,15 @@ def flag(default: Any, text: str) -> Any:
 @dataclasses.dataclass(frozen=True)
 class OutputFlags(Flags):
     output: str | None = flag(None, "CSV file to write. By default standard output.")
+
+
+@dataclasses.dataclass(frozen=True)
+class AllowFlags(Flags):
+    allow: list[str] | None = flag(
+        None,
+        "The only module:function names that a stored file may load; empty for none. "
+        "By default any may, with a warning.",
+    )
 
 
 class _NumberList(flags.ListParser):
@@ -116,6 +126,8 @@ def run(
     group = command.__annotations__["flags"]
     values = _define(group)
     if {"--help", "-h"} & set(arguments):
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")  # A cp1252 console has no σ.
         print(_help(description or "", values))
         return 0
     _use_compilation_cache()
@@ -151,6 +163,11 @@ def run(
         return 2 if isinstance(error, InputError) else 1
     except OSError as error:
         _say(f"error: {error}; check the path, its permissions and the free space")
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)):
+            raise
+        _say("error: the memory ran out; use fewer rows, queries or tasks at a time")
         return 1
     except KeyboardInterrupt:
         _say("interrupted")

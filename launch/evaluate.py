@@ -13,13 +13,16 @@ from ppd_icl import files
 from ppd_icl.errors import require, warn
 from ppd_icl.launch import cli, model_flags
 
+_SHIFTS = {"prior", "inputs", "kernel", "lengthscale", "amplitude", "noise"}
+_SHIFTS |= {"likelihood", "df", "detection_limit"}
+
 
 @dataclasses.dataclass(frozen=True)
-class Flags(cli.OutputFlags, model_flags.ModelFlags):
+class Flags(cli.OutputFlags, cli.AllowFlags, model_flags.ModelFlags):
     checkpoint: str | None = cli.flag(
         None,
-        "A workdir, a model file, or a shipped name. Of the model's flags only "
-        "--inputs then applies.",
+        "A workdir, a model file, or a shipped name. The prior's flags then change "
+        "the tasks that it is tested on.",
     )
     n: tuple[int, ...] = cli.flag("64,128", "Context sizes.")
     contexts: int = cli.flag(128, "Contexts at each n.")
@@ -38,23 +41,25 @@ def command(flags: Flags) -> None:
         flags.checkpoint or flags.construction,
         "say what to evaluate; give --checkpoint or --construction",
     )
-    clashing = sorted(set(settings) - {"inputs"}) if flags.checkpoint else []
+    clashing = sorted(set(settings) - _SHIFTS) if flags.checkpoint else []
     require(
         not clashing, f"a checkpoint has its own {', '.join(clashing)}; leave that out"
     )
     require(flags.n, "n is empty; list context sizes, such as --n=64,128")
     files.check_outputs([flags.output], [flags.checkpoint])
     from ppd_icl import configure, evaluate, load_model, untrained
+    from ppd_icl.evaluation.scores import shifted
     from ppd_icl.tables import writing
 
     if flags.checkpoint:
-        model = load_model(flags.checkpoint)
+        model = load_model(flags.checkpoint, allow=flags.allow)
+        prior = shifted(model, **settings) if settings else None
     else:
         # Only an unnormalised step depends on n; it is made for the largest.
         settings |= {"n_min": min(flags.n), "n_max": max(flags.n)}
-        model = untrained(configure(parameterization="fixed", **settings))
+        model, prior = untrained(configure(parameterization="fixed", **settings)), None
     sample = flags.n, flags.contexts, flags.queries, flags.seed
-    table = evaluate(model, *sample, settings.get("inputs"), flags.oracle)
+    table = evaluate(model, *sample, oracle=flags.oracle, prior=prior)
     for row in table.query("metric == 'invalid' and value > 0").itertuples():
         warn(
             f"at n = {row.n}, {row.value:.1%} of the answers diverged or have a "

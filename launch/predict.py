@@ -19,7 +19,9 @@ from ppd_icl.launch import cli, table_flags
 
 
 @dataclasses.dataclass(frozen=True)
-class Flags(cli.OutputFlags, table_flags.EstimatorFlags, table_flags.DataFlags):
+class Flags(
+    cli.OutputFlags, cli.AllowFlags, table_flags.EstimatorFlags, table_flags.DataFlags
+):
     queries: str | None = cli.flag(
         None, "CSV file with the features of the rows to predict."
     )
@@ -70,9 +72,9 @@ def command(flags: Flags) -> None:
     written = flags.output, flags.probabilities, flags.plot
     columns = flags.quantiles, flags.exceeds or (), flags.draws
     request = reports.Request(*written, *columns, flags.seed)
-    arguments = flags.arguments()
+    arguments = flags.arguments(flags.allow)
     if flags.model:
-        estimator = PPDRegressor.load(flags.model, **arguments)
+        estimator = PPDRegressor.load(flags.model, allow=flags.allow, **arguments)
         X, y = estimator.training_table()
         named = estimator.column_names_
     else:

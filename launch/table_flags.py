@@ -134,11 +134,15 @@ class EstimatorFlags(cli.Flags):
         "the chain rule.",
     )
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self, allow: list[str] | None) -> dict[str, Any]:
         """Those on the command line, under the estimator's names."""
         arguments = self.given(EstimatorFlags)
         if "transform" in arguments:
             arguments["target_transform"] = arguments.pop("transform")
         if self.depth.isdecimal():
             arguments["depth"] = int(self.depth)
+        if self.checkpoint:
+            from ppd_icl import load_model
+
+            arguments["checkpoint"] = load_model(self.checkpoint, allow=allow)
         return arguments

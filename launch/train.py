@@ -3,14 +3,15 @@
   ppd-icl train --workdir=out/run --prior=rbf --d=8 --n_min=64 --n_max=128 --depth=32
 
 The construction is richardson unless another is given. The workdir gets
-checkpoints, metrics.csv, loss.png, and at the end model.json.
+checkpoints, metrics.csv, loss.png, and at the end model.json. SIGTERM saves a
+checkpoint, and ends the run with the status 143.
 """
 
 import dataclasses
 import logging
 import sys
-from pathlib import Path
 
+from ppd_icl import files
 from ppd_icl.errors import InputError
 from ppd_icl.launch import cli, model_flags
 
@@ -20,6 +21,12 @@ class Settings(model_flags.ModelFlags):
     parameterization: str = cli.flag("learnable", "fixed, theory, learnable or dense.")
     head: str = cli.flag("formula", "formula, bounded (keeps τ ≥ σ²), or mlp.")
     width: int = cli.flag(64, "Of the pfn's tokens.")
+    attention: str = cli.flag(
+        "diagonal", "diagonal, or full to train each layer's K and Q as two matrices."
+    )
+    module: str | None = cli.flag(
+        None, "module:name of a Flax module, to train in place of a construction."
+    )
     n_min: int = cli.flag(64, "The smallest context.")
     n_max: int = cli.flag(128, "The largest context.")
     n_law: str = cli.flag(
@@ -29,11 +36,15 @@ class Settings(model_flags.ModelFlags):
         "fast", "fast, or paper for the published protocol and start."
     )
     loss: str | None = cli.flag(
-        None, "kl, exact_bins, sampled_bin or pinsker. By default the preset's."
+        None,
+        "kl, exact_bins, sampled_bin, pinsker or module:function. By default the "
+        "preset's.",
     )
-    steps: int | None = cli.flag(None, "By default the preset's.")
+    steps: int | None = cli.flag(
+        None, "More extend a finished run. By default the preset's."
+    )
     batch: int | None = cli.flag(
-        None, "Tasks a step; the devices must divide it. By default the preset's."
+        None, "Tasks a step, on any number of devices. By default the preset's."
     )
     queries: int | None = cli.flag(None, "Queries a task. By default the preset's.")
     learning_rate: float | None = cli.flag(
@@ -44,7 +55,10 @@ class Settings(model_flags.ModelFlags):
 
 @dataclasses.dataclass(frozen=True)
 class Flags(Settings):
-    workdir: str | None = cli.flag(None, "The run's folder.")
+    workdir: str | None = cli.flag(None, "The run's folder, which may be gs://….")
+    tensorboard: bool = cli.flag(
+        False, "Also write WORKDIR/tensorboard. Needs the extra of that name."
+    )
     checkpoint_every: int = cli.flag(200, "Steps between checkpoints.")
     coordinator: str | None = cli.flag(
         None,
@@ -67,10 +81,14 @@ def command(flags: Flags) -> None:
     sharding.join_hosts(flags.coordinator, flags.processes, flags.process_id)
     config = configure(**flags.given(Settings))
     run = train(
-        config, flags.workdir, checkpoint_every=flags.checkpoint_every, progress=True
+        config,
+        flags.workdir,
+        checkpoint_every=flags.checkpoint_every,
+        progress=True,
+        tensorboard=flags.tensorboard,
     )
     if jax.process_index() == 0:
-        workdir = Path(flags.workdir)
+        workdir = files.at(flags.workdir)
         save_model(run.model, workdir / "model.json")
         canvas.save(models.loss_curve(run.history), workdir / "loss.png")
         loss = run.history.loss.tail(50).mean()

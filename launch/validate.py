@@ -15,7 +15,9 @@ from ppd_icl.launch import cli, table_flags
 
 
 @dataclasses.dataclass(frozen=True)
-class Flags(cli.OutputFlags, table_flags.EstimatorFlags, table_flags.DataFlags):
+class Flags(
+    cli.OutputFlags, cli.AllowFlags, table_flags.EstimatorFlags, table_flags.DataFlags
+):
     folds: int = cli.flag(5, "The number of folds.")
     seed: int = cli.flag(0, "Of the shuffle that makes the folds.")
     plot: str | None = cli.flag(
@@ -30,7 +32,7 @@ def command(flags: Flags) -> None:
     from ppd_icl.tables import writing
 
     canvas.check_format(flags.plot)
-    estimator = PPDRegressor(**flags.arguments())
+    estimator = PPDRegressor(**flags.arguments(flags.allow))
     X, y, columns = flags.read(estimator)
     scores, held_out = cross_validate(
         estimator, X, y, flags.folds, flags.seed, progress=True, **columns

@@ -19,6 +19,7 @@ from .evaluation.scores import evaluate as evaluate
 from .gp.priors import TaskDistribution as TaskDistribution
 from .kernels import GP as GP
 from .likelihoods.record import Likelihood as Likelihood
+from .models.export import export as export
 from .models.model import Model as Model
 from .regression.classifier import PPDClassifier as PPDClassifier
 from .regression.estimator import PPDRegressor as PPDRegressor
@@ -27,6 +28,7 @@ from .regression.validation import cross_validate as cross_validate
 from .tables.observations import read_observations as read_observations
 from .tables.observations import read_training as read_training
 from .tasks import Context as Context
+from .tasks import Task as Task
 from .training.config import configure as configure
 from .training.loop import train as train
 from .training.loop import untrained as untrained

@@ -1,7 +1,8 @@
 """What the library raises and warns with."""
 
+import contextlib
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 
 class InputError(ValueError):
@@ -26,6 +27,18 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     require(
         value in list(choices), f"unknown {name} {value!r}; use {', '.join(choices)}"
     )
+
+
+@contextlib.contextmanager
+def one_line_for(code: str, cure: str) -> Iterator[None]:
+    """A user's own code fails by name. In Python, its traceback is the cause."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        raise InputError(f"{code} fails ({cause}); {cure}") from error
 
 
 def warn(message: str) -> None:

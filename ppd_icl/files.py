@@ -1,20 +1,44 @@
-"""Files are written whole or not at all."""
+"""Files, here or in a `gs://` bucket. They are written whole or not at all."""
 
 import contextlib
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from ppd_icl.errors import InputError, require
 
 PathLike = str | os.PathLike[str]
 
 
+def is_remote(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def at(path: PathLike) -> Any:
+    """A `Path`, or what stands for one in a bucket; `pathlib` would make that local."""
+    if not is_remote(path):
+        return Path(path)
+    require(
+        os.fspath(path).startswith("gs://"),
+        f"cannot reach {path}; give a local path, or one that starts with gs://",
+    )
+    from etils import epath
+
+    return epath.Path(path)
+
+
 @contextlib.contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
-    """Yields a scratch path that replaces `path` only if the block succeeds."""
+    """Yields a local scratch path that replaces `path` only if the block succeeds."""
+    if is_remote(path):  # An object appears only once it is whole.
+        with tempfile.TemporaryDirectory() as folder:
+            yield (scratch := Path(folder) / at(path).name)
+            at(path).write_bytes(scratch.read_bytes())
+        return
     if Path(path).exists() and not Path(path).is_file():
         yield Path(path)  # A device or a pipe must not be replaced by a file.
         return
@@ -34,19 +58,30 @@ def write_text(path: PathLike, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
+def copy_tree(source: Any, target: Any) -> None:
+    """A folder and all that it holds, between any two places."""
+    target.mkdir(parents=True, exist_ok=True)
+    for path in source.iterdir():
+        if path.is_dir():
+            copy_tree(path, target / path.name)
+        else:
+            (target / path.name).write_bytes(path.read_bytes())
+
+
 def check_outputs(
     outputs: Sequence[PathLike | None], inputs: Sequence[PathLike | None] = ()
 ) -> None:
     """Refuses outputs that cannot be written or would replace another file in use."""
-    taken = [Path(path) for path in inputs if path]
-    for path in (Path(path) for path in outputs if path):
-        folder = path.resolve().parent
+    taken = [at(path) for path in inputs if path]
+    for path in (at(path) for path in outputs if path):
         require(not path.is_dir(), f"{path} is a folder; give a file name")
-        require(folder.is_dir(), f"the folder {folder} does not exist; create it")
-        require(
-            os.access(path if path.exists() else folder, os.W_OK),
-            f"{path} is not writable; choose another place",
-        )
+        if not is_remote(path):  # A bucket has no folders to create.
+            folder = path.resolve().parent
+            require(folder.is_dir(), f"the folder {folder} does not exist; create it")
+            require(
+                os.access(path if path.exists() else folder, os.W_OK),
+                f"{path} is not writable; choose another place",
+            )
         require(
             not any(_same(path, other) for other in taken),
             f"{path} is also an input or another output; choose another name",
@@ -55,6 +90,8 @@ def check_outputs(
 
 
 def _same(a: Path, b: Path) -> bool:
+    if is_remote(a) or is_remote(b):
+        return str(a) == str(b)
     return a.samefile(b) if a.exists() and b.exists() else a.resolve() == b.resolve()
 
 
@@ -80,9 +117,12 @@ def write_json(path: PathLike, kind: str, version: int, content: dict) -> None:
 
 
 def read_json(path: PathLike, kind: str, newest: int) -> dict:
-    require(Path(path).is_file(), f"there is no file {path}; check the name")
+    require(
+        at(path).exists() and not at(path).is_dir(),
+        f"there is no file {path}; check the name",
+    )
     try:
-        stored = json.loads(Path(path).read_text(encoding="utf-8"))
+        stored = json.loads(at(path).read_text(encoding="utf-8"))
     except ValueError:
         stored = None
     require(

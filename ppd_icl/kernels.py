@@ -27,6 +27,11 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
 
 
+def exp(x: Array) -> Array:
+    """To the last digit; a TPU's default is off by about a hundred of them."""
+    return jax.lax.exp(x, accuracy=jax.lax.AccuracyMode.HIGHEST)
+
+
 def check_rows(x: Array, y: Array) -> None:
     """Two matrices of real numbers, with the same number of features."""
     chex.assert_rank([x, y], 2)
@@ -92,28 +97,28 @@ def linear(x: Array, y: Array) -> Array:
 
 
 def rbf(x: Array, y: Array) -> Array:
-    return jnp.exp(-0.5 * squared_distance(x, y))
+    return exp(-0.5 * squared_distance(x, y))
 
 
 def matern12(x: Array, y: Array) -> Array:
     """exp(−r): the exponential kernel of geostatistics. Its draws are rough."""
     # Its kink would turn an error of eps in r², or in r²'s gradient, into one of √eps.
-    return jnp.exp(-_root(_by_differences(x, y)))
+    return exp(-_root(_by_differences(x, y)))
 
 
 def matern32(x: Array, y: Array) -> Array:
     r = 3**0.5 * _root(squared_distance(x, y))
-    return (1 + r) * jnp.exp(-r)
+    return (1 + r) * exp(-r)
 
 
 def matern52(x: Array, y: Array) -> Array:
     r = 5**0.5 * _root(squared_distance(x, y))
-    return (1 + r + r**2 / 3) * jnp.exp(-r)
+    return (1 + r + r**2 / 3) * exp(-r)
 
 
 def exponential(x: Array, y: Array) -> Array:
     """The score of softmax attention: RBF times a constant on a sphere."""
-    return jnp.exp(matmul(x, y.T))
+    return exp(matmul(x, y.T))
 
 
 # Functions of the distance alone, with values from 0 to 1.
@@ -130,9 +135,10 @@ def is_positive(kernel: Kernel) -> bool:
     return kernel in (*STATIONARY, exponential)
 
 
-def diagonal(kernel: Kernel, x: Array) -> Array:
-    """κ(x_i, x_i) for each row."""
-    return jax.vmap(lambda row: kernel(row[None], row[None])[0, 0])(x)
+def diagonal(kernel: Kernel, x: Array, y: Array | None = None) -> Array:
+    """κ(x_i, y_i) for each row; by default κ(x_i, x_i)."""
+    each = jax.vmap(lambda a, b: kernel(a[None], b[None])[0, 0])
+    return each(x, x if y is None else y)
 
 
 @struct.dataclass

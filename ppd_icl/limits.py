@@ -1,6 +1,7 @@
 """What is refused for its size, before the memory is taken."""
 
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -56,6 +57,18 @@ def check_memory(rows: int, needed: float) -> float:
             f"most {min(rows * (available / needed) ** 0.5, rows):,.0f} rows",
         )
     return available
+
+
+def check_training(rows: int, batch: int, mesh: Any) -> None:
+    """To draw a task and attend over it takes at least three matrices of all pairs."""
+    stats = mesh.local_devices[0].memory_stats() or {}
+    available = stats.get("bytes_limit") or memory_bytes() / len(mesh.local_devices)
+    needed = 3 * 4 * rows**2 * -(-batch // mesh.size)
+    require(
+        needed <= available,
+        f"{batch} tasks of {rows:,} rows need over {needed / 2**30:,.0f} GiB on a "
+        f"device, which has {available / 2**30:.0f}; lower n_max or the batch",
+    )
 
 
 def check_joint(queries: int) -> None:

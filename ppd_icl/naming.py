@@ -1,12 +1,66 @@
 """Names for functions, so that flags and stored files can refer to a user's own."""
 
-import pkgutil
-from collections.abc import Callable, Mapping
+import contextlib
+import dataclasses
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from ppd_icl.errors import InputError, require
+from ppd_icl.errors import InputError, require, warn
 
 Function = Callable[..., Any]
+
+# The names that a stored file may load: None is any, with a warning.
+Allowed = Collection[str] | None
+
+_BUILT_IN = "kernels", "constructions", "likelihoods", "gp.priors", "models.pfn"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StandIn:
+    """Takes the place of a function that a stored file names, and can do without."""
+
+    name: str
+
+
+def is_name(value: Any) -> bool:
+    return isinstance(value, str) and ":" in value
+
+
+def is_foreign(name: Any) -> bool:
+    """Whether it names code that is not one of this package's own functions."""
+    if not is_name(name):
+        return False
+    module, _, function = name.partition(":")
+    parts = tuple(f"ppd_icl.{part}." for part in _BUILT_IN)
+    return not (f"{module}.".startswith(parts) and function.isidentifier())
+
+
+def refuse_standard(name: str, module: str | None) -> None:
+    require(
+        (module or "builtins").partition(".")[0] not in sys.stdlib_module_names,
+        f"{name!r} leads into Python's standard library, which is never loaded by "
+        "name; name a function of your own",
+    )
+
+
+def _find(name: str) -> Any:
+    """Each step is checked, since any module may hold `os` as an attribute."""
+    module, _, path = name.partition(":")
+    refuse_standard(name, module)
+    found: Any = importlib.import_module(module)
+    for part in path.split("."):
+        found = inner = getattr(found, part)
+        while isinstance(inner, functools.partial):
+            inner = inner.func
+        is_module = inspect.ismodule(inner)
+        refuse_standard(
+            name, getattr(inner, "__name__" if is_module else "__module__", None)
+        )
+    return found
 
 
 def resolve(name: str | Function, known: Mapping[str, Any], kind: str) -> Any:
@@ -14,14 +68,16 @@ def resolve(name: str | Function, known: Mapping[str, Any], kind: str) -> Any:
     if callable(name):
         return name
     require(
-        isinstance(name, str) and (name in known or ":" in name),
+        isinstance(name, str) and (name in known or is_name(name)),
         f"unknown {kind} {name!r}; use {', '.join(known)} or module:function",
     )
     if name in known:
         return known[name]
     try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
+        return _find(name)
+    except InputError:
+        raise
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise InputError(
             f"cannot import the {kind} {name!r} ({error}); put its module on PYTHONPATH"
         ) from None
@@ -31,20 +87,59 @@ def name_of(function: str | Function) -> str:
     """What `resolve` takes to find a module-level function again."""
     if isinstance(function, str):
         return function
+    if isinstance(function, StandIn):
+        return function.name
     name = getattr(function, "__qualname__", type(function).__qualname__)
     return f"{function.__module__}:{name}"
 
 
-def stored_name(function: Function, kind: str) -> str:
+def has_name(function: str | Function) -> bool:
+    """Whether `name_of` leads back to it. It does not to a lambda, or to a partial."""
+    if isinstance(function, str | StandIn):
+        return True
+    with contextlib.suppress(ImportError, AttributeError, ValueError):
+        return _find(name_of(function)) is function
+    return False
+
+
+def stored_name(function: str | Function, kind: str) -> str:
     """`name_of`, or a refusal if that name would not lead back to the function."""
-    name = name_of(function)
-    try:
-        found = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError):
-        found = None
     require(
-        found is function,
-        f"the {kind} cannot be saved, since no module has it by name; define it with "
-        "`def` at the top level of a module",
+        has_name(function),
+        f"the {kind} cannot be saved, since no module has it by name; define it at "
+        "the top level of a module, and not as a lambda or a partial",
     )
-    return name
+    return name_of(function)
+
+
+def names_in(stored: Any) -> Iterator[str]:
+    """Every `module:function` in some JSON. What is only text stands under "text"."""
+    if isinstance(stored, dict):
+        stored = [None if k == "text" and is_name(v) else v for k, v in stored.items()]
+    if isinstance(stored, list | tuple):
+        for each in stored:
+            yield from names_in(each)
+    elif is_name(stored):
+        yield stored
+
+
+def is_allowed(name: str, allow: Allowed) -> bool:
+    listed = [allow] if isinstance(allow, str) else allow
+    return listed is None or not is_foreign(name) or name in listed
+
+
+def admit(names: Iterable[str], allow: Allowed, source: object) -> None:
+    """Before a stored file's functions are imported: says so, or refuses."""
+    foreign = sorted(set(filter(is_foreign, names)))
+    for name in foreign:
+        refuse_standard(name, name.partition(":")[0])
+        require(
+            is_allowed(name, allow),
+            f"{source} needs the code {name}, which is not allowed; if you trust it, "
+            "add it to allow",
+        )
+    if foreign and allow is None:
+        warn(
+            f"{source} imports and runs {', '.join(foreign)}; load only files that you "
+            "trust, and give allow to say which names may load"
+        )

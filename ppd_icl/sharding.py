@@ -1,14 +1,17 @@
 """A mesh with one axis, over which tasks or queries are split."""
 
+import contextlib
+import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from ppd_icl.errors import require
+from ppd_icl.errors import InputError, require
 
 AXIS = "tasks"
 
@@ -18,6 +21,39 @@ def mesh(devices: Sequence[Any] | None = None) -> Mesh:
     return Mesh(
         np.array(devices or jax.devices()), (AXIS,), axis_types=(AxisType.Auto,)
     )
+
+
+def accelerators() -> list[Any]:
+    """This process's devices. Without an accelerator they are CPUs."""
+    return jax.local_devices()
+
+
+def host() -> Mesh:
+    """Over one CPU device, which has float64 whatever the accelerator has."""
+    try:
+        return mesh(jax.local_devices(backend="cpu")[:1])
+    except RuntimeError:
+        raise InputError(
+            "JAX has no CPU device for the work in float64; add cpu to JAX_PLATFORMS"
+        ) from None
+
+
+def local(dtype: Any = np.float32) -> Mesh:
+    """Over this process's devices, or over its host if they lack that precision."""
+    devices = accelerators()
+    is_lacking = dtype == np.float64 and devices[0].platform == "tpu"
+    return host() if is_lacking else mesh(devices)
+
+
+@contextlib.contextmanager
+def working(dtype: Any, over: Mesh) -> Iterator[None]:
+    """For this thread: the precision, and where arrays go that have no device yet."""
+    with jax.enable_x64(dtype == np.float64), jax.default_device(over.devices.flat[0]):
+        yield
+
+
+def float64_on_host() -> contextlib.AbstractContextManager[None]:
+    return working(np.float64, host())
 
 
 def whole(over: Mesh) -> NamedSharding:
@@ -49,6 +85,29 @@ def on_each_device(function: Callable[[Any, Any], Any], over: Mesh) -> Callable:
     )
 
 
+def repeated(rows: Any, over: Mesh) -> Any:
+    """The leading axis, filled from its own start until the devices divide it."""
+    count = len(jax.tree.leaves(rows)[0])
+    if count % over.size == 0:
+        return rows
+    index = np.arange(count + -count % over.size) % count
+    return jax.tree.map(lambda a: jnp.asarray(a)[index], rows)
+
+
+def map_rows(
+    function: Callable[[Any, Any], Any], common: Any, rows: Any, over: Mesh
+) -> Any:
+    """Inside `jit`: `function(common, row)`, with one row on each device at a time."""
+
+    def in_turn(common: Any, rows: Any) -> Any:
+        return jax.lax.map(lambda row: function(common, row), rows)
+
+    if over.size == 1:
+        return in_turn(common, rows)
+    found = on_each_device(in_turn, over)(common, repeated(rows, over))
+    return jax.tree.map(lambda a: a[: len(jax.tree.leaves(rows)[0])], found)
+
+
 def scatter(array: Any, over: Mesh) -> Any:
     """Outside `jit`: splits the leading axis over the devices."""
     return jax.device_put(array, NamedSharding(over, PartitionSpec(AXIS)))
@@ -72,11 +131,15 @@ def join_hosts(
         "several hosts need --coordinator=HOST:PORT, --processes=N and a --process_id "
         "from 0 to N − 1",
     )
-    # Left alone, the coordinator would listen on every interface.
+    # Left alone, the coordinator listens on every interface. Under Slurm it must, since
+    # a node may know its own name by an address that no other node reaches.
+    is_local = str(coordinator).startswith(("127.", "localhost:", "[::1]:"))
+    is_slurm = "SLURM_JOB_ID" in os.environ and not is_local
+    is_chosen = is_slurm or "JAX_COORDINATOR_BIND_ADDRESS" in os.environ
     jax.distributed.initialize(
         coordinator,
         processes,
         process_id,
-        coordinator_bind_address=coordinator,
-        cluster_detection_method="deactivate",
+        coordinator_bind_address=None if is_chosen else coordinator,
+        cluster_detection_method=None if is_slurm else "deactivate",
     )

@@ -52,14 +52,14 @@ class Context:
 class Task:
     """A context with queries [q, d], their labels [q] and their true PPD.
 
-    `truth` is conditional on the hyperparameters that the task was drawn with. It
-    is None where there is no closed form.
+    `truth` is a `Normal` or a `Mixture` over the queries, or None where there is no
+    closed form. A GP's is conditional on the hyperparameters that it was drawn with.
     """
 
     context: Context
     queries: Array
     targets: Array
-    truth: Any
+    truth: Any = None
 
 
 def padded_size(n: int) -> int:

@@ -65,9 +65,9 @@ def test_a_declared_construction_stops_each_query_by_itself_and_is_saved(tmp_pat
     assert found.certified.all() and len(set(found.depth)) > 3 and found.depth[-1] == 2
     assert np.all(abs(found.mean - truth.mean) <= found.error * truth.sd)
     fitted.save(tmp_path / "m.json")
-    np.testing.assert_array_equal(
-        PPDRegressor.load(tmp_path / "m.json").predict(queries), found.mean
-    )
+    with pytest.warns(ppd_icl.PPDWarning, match="imports and runs .*steepest_descent"):
+        loaded = PPDRegressor.load(tmp_path / "m.json")
+    np.testing.assert_array_equal(loaded.predict(queries), found.mean)
 
 
 def test_a_declared_construction_trains_its_arguments_under_the_pinsker_loss():

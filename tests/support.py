@@ -1,6 +1,8 @@
 """Small problems, and scikit-learn as their oracle."""
 
+import ipaddress
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -69,3 +71,11 @@ def finish(process):
         process.kill()
     assert process.returncode == 0, err
     return out
+
+
+def hostname_is_loopback():
+    try:
+        found = socket.getaddrinfo(socket.gethostname(), None)
+    except OSError:
+        return False
+    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)

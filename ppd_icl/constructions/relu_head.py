@@ -8,14 +8,18 @@ error the same on every piece. The second draws two squares, since
 """
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from ppd_icl.distributions import Normal
 from ppd_icl.errors import require
 from ppd_icl.kernels import matmul
+from ppd_icl.transformer.finish import Finish
 from ppd_icl.transformer.weights import FeedForward, Layer, Transformer, repeat
 
 # Each layer's matrix, [out, in], and its bias.
@@ -35,9 +39,16 @@ def _bends(knots: NDArray, values: NDArray) -> NDArray:
 
 
 def psi_network(
-    width: int, mean_limit: float, variances: tuple[float, float]
+    width: int,
+    mean_limit: float,
+    variances: tuple[float, float],
+    source: Callable[[NDArray], NDArray] = np.asarray,
 ) -> Network:
-    """Two hidden layers of this width, for |μ| ≤ `mean_limit` and τ in `variances`."""
+    """Two hidden layers of this width, for |μ| ≤ `mean_limit` and τ in `variances`.
+
+    Args:
+      source: the input that stands for each τ, if that is not τ itself. It must rise.
+    """
     low, high = variances
     require(
         width >= 4 and width % 2 == 0, f"width is {width}; use an even number from 4"
@@ -50,7 +61,7 @@ def psi_network(
     tau = np.linspace(high**-0.5, low**-0.5, width - 1) ** -2.0
     first = np.vstack([[1, 0], [-1, 0], np.tile([0, -1], (width - 2, 1))])
     u = np.append([1, -1], np.zeros(width - 2)) / mean_limit
-    v, v_bias = low * np.append([0, 0], _bends(tau, 1 / tau)), low / high
+    v, v_bias = low * np.append([0, 0], _bends(source(tau), 1 / tau)), low / high
 
     # With |u| ≤ 1 and 0 < v ≤ 1, both v + u and v − u lie in [−1, 2].
     pieces = width // 2
@@ -60,10 +71,15 @@ def psi_network(
     # The first unit of each square is never 0, and the two add up to 2v + 2.
     both = np.isin(np.arange(width), [0, pieces])
     return [
-        (first.astype(float), np.append([0, 0], tau[:-1])),
+        (first.astype(float), np.append([0, 0], source(tau)[:-1])),
         (second, np.tile(v_bias - t[:-1], 2)),
         (np.vstack([product, -1.0 * both / (4 * low)]), np.array([0, 1 / (2 * low)])),
     ]
+
+
+def _finished(params: tuple[Finish, list], token: Array) -> Array:
+    normal = params[0](Normal(token[:1], token[1:]))
+    return relu_network(params[1], jnp.append(normal.mean, normal.variance))
 
 
 def with_relu_head(
@@ -85,6 +101,9 @@ def with_relu_head(
     network = FeedForward(
         relu_network, moments, psi, psi_network(width, mean_limit, variances)
     )
+    if weights.finish:  # A trained model's own head comes first.
+        params = weights.finish, network.params
+        network = dataclasses.replace(network, function=_finished, params=params)
     layer = Layer(residual=dict(zip(moments, rows, strict=True)), feed_forward=network)
     last = weights.blocks[-1]
     return dataclasses.replace(

@@ -1,6 +1,10 @@
 """Linear probes: which of the known algorithms' quantities does a layer hold?"""
 
+import dataclasses
+import functools
 import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import einops
 import jax
@@ -12,47 +16,97 @@ from sklearn.metrics import r2_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from ppd_icl import constructions
+from ppd_icl import constructions, naming, sharding
 from ppd_icl.errors import require
 from ppd_icl.evaluation import scores
-from ppd_icl.kernels import GP, matmul
 from ppd_icl.models import model as models
 from ppd_icl.tasks import Task
 from ppd_icl.transformer import shared
+from ppd_icl.transformer.weights import Transformer
+
+DEFAULT_TARGETS: dict[str, Any] = {
+    "richardson": functools.partial(constructions.richardson, step=1.0),
+    "cg": constructions.conjugate_gradient,
+}
 
 
-def iterates(gp: GP, task: Task, steps: int) -> dict[str, Array]:
-    """The solvers' estimates of the mean after each step, and the exact moments.
+def _cut_short(
+    build: Callable[[int], Transformer], least: int, steps: int
+) -> list[Transformer]:
+    """The same weights after 1 to `steps` turns of the block that grows with depth."""
+
+    def turns(depth: int) -> np.ndarray:
+        return np.array([b.steps for b in jax.eval_shape(lambda: build(depth)).blocks])
+
+    shallow, deep = turns(least), turns(least + 16)
+    require(
+        len(shallow) == len(deep) and (deep > shallow).any(),
+        "a target's iterates are the turns of one `repeat` that grows with its depth; "
+        "write the construction with one",
+    )
+    index = int(np.argmax(deep - shallow))
+    weights = build(next(L for L in itertools.count(least) if turns(L)[index] >= steps))
+
+    def after(t: int) -> Transformer:
+        blocks = list(weights.blocks)
+        layers = jax.tree.map(lambda a: a[:t], blocks[index].layers)
+        blocks[index] = dataclasses.replace(blocks[index], layers=layers, steps=t)
+        return dataclasses.replace(weights, blocks=tuple(blocks))
+
+    return [after(t) for t in range(1, steps + 1)]
+
+
+def iterates(
+    model: models.Model, task: Task, steps: int, name: str, target: Any
+) -> dict[str, Array]:
+    """A construction's estimate of the mean after each step, for the model's GP.
 
     All estimates resemble each other, so what each step adds is a target too.
     """
-    inputs = task.context, task.queries
-    richardson = shared.trace(constructions.richardson(gp, steps + 1, 1.0), *inputs)
-    gradients = shared.trace(constructions.conjugate_gradient(gp, steps + 2), *inputs)
-    a = gradients["a"][1 : 3 * steps + 2 : 3, :, :-1]
-    means = {
-        "richardson": richardson["mean"][1:, :, -1],
-        "cg": matmul(a, task.context.y),
-    }
-    targets = {"exact mean": task.truth.mean, "exact variance": task.truth.variance}
-    for (name, mean), t in itertools.product(means.items(), range(1, steps + 1)):
-        targets[f"{name} iterate {t}"] = mean[t]
-        if t > 1:
-            targets[f"{name} update {t}"] = mean[t] - mean[t - 1]
-    return targets
+    construction = constructions.get(target)
+    require(
+        not construction.mixes, "a mixture has no one iterate; probe for its solver"
+    )
+    likelihood = model.architecture.tasks.likelihood_record
+    options = {"likelihood": likelihood} if construction.approximates else {}
+    build = functools.partial(construction.build, model.gp, **options)
+    means = [
+        shared.forward(weights, task.context, task.queries).readout["mean"]
+        for weights in _cut_short(build, construction.least_depth, steps)
+    ]
+    found = {f"{name} iterate {t}": mean for t, mean in enumerate(means, 1)}
+    pairs = enumerate(itertools.pairwise(means), 2)
+    return found | {f"{name} update {t}": new - old for t, (old, new) in pairs}
 
 
-@jax.jit(static_argnames="steps")
+@jax.jit(static_argnames=("steps", "targets"))
 def _observe(
-    model: models.Model, batch: Task, steps: int
-) -> tuple[Array, dict[str, Array]]:
-    def observe(task: Task) -> tuple[Array, dict[str, Array]]:
-        tokens = model.architecture.family.activations(
-            model, task.context, task.queries
-        )
-        return tokens, iterates(model.gp, task, steps)
+    model: models.Model, batch: Task, steps: int, targets: tuple[tuple[str, Any], ...]
+) -> tuple[list[Array], dict[str, Array]]:
+    def observe(
+        model: models.Model, task: Task
+    ) -> tuple[list[Array], dict[str, Array]]:
+        found = {"label": task.targets}
+        if task.truth is not None:
+            found = {
+                "exact mean": task.truth.mean,
+                "exact variance": task.truth.variance,
+            }
+        for name, target in targets:
+            found |= iterates(model, task, steps, name, target)
+        family = model.architecture.family
+        return family.activations(model, task.context, task.queries), found
 
-    return jax.lax.map(observe, batch)
+    return sharding.map_rows(observe, model, batch, sharding.local())
+
+
+def _by_name(targets: Any) -> dict[str, Any]:
+    if targets is None or isinstance(targets, Mapping):
+        return DEFAULT_TARGETS if targets is None else dict(targets)
+    listed = targets if isinstance(targets, list | tuple) else [targets]
+    named = {naming.name_of(each).rpartition(":")[2]: each for each in listed}
+    require(len(named) == len(listed), "two targets have one name; give a dictionary")
+    return named
 
 
 def probe(
@@ -62,11 +116,19 @@ def probe(
     contexts: int = 256,
     queries: int = 16,
     seed: int = 0,
+    targets: Any = None,
 ) -> pd.DataFrame:
     """The R² of a ridge regression from each layer's query token to each target.
 
     It is fitted on half of the contexts and scored on the other half. Probe the
     `untrained` model too: random features already predict a good deal.
+
+    Args:
+      n: the context size.
+      steps: how many of each construction's iterates to look for.
+      targets: a construction, by name or as a function; a list of them; or a dictionary
+        that labels them. By default Richardson's and conjugate gradient's. The exact
+        moments are always targets too, or the label where there are none.
 
     Returns:
       The columns `layer`, `target` and `r2`; layer 0 is the embedding.
@@ -75,21 +137,24 @@ def probe(
         contexts >= 4 and steps >= 1,
         "a probe needs at least 4 contexts and 1 step; use more",
     )
-    require(
-        model.architecture.tasks.has_closed_form,
-        "a probe looks for the closed form's solvers; probe a model of normal noise",
+    architecture = model.architecture
+    batch = scores.draw(
+        architecture.tasks, n, contexts, queries, seed, pad=architecture.module is None
     )
-    batch = scores.draw(model.architecture.tasks, n, contexts, queries, seed)
-    tokens, targets = jax.device_get(_observe(model, batch, steps))
+    layers, found = jax.device_get(
+        _observe(model, batch, steps, tuple(_by_name(targets).items()))
+    )
     require(
-        np.isfinite(tokens).all(),
+        all(np.isfinite(z).all() for z in layers),
         f"the model diverges at n = {n}; probe a smaller context",
     )
-    half = contexts // 2 * queries
-    tokens = einops.rearrange(
-        tokens.astype(float), "task layer q width -> layer (task q) width"
-    )
-    y = np.stack([values.ravel() for values in targets.values()], 1).astype(float)
+    tokens = [
+        einops.rearrange(z.astype(float), "task q width -> (task q) width")
+        for z in layers
+    ]
+    y = np.stack([values.ravel() for values in found.values()], 1).astype(float)
+    require(np.isfinite(y).all(), f"a target diverges at n = {n}; use fewer steps")
+    half = contexts // 2 * batch.targets.shape[1]
     rows = []
     for layer, z in enumerate(tokens):
         ridge = make_pipeline(
@@ -97,5 +162,5 @@ def probe(
         )
         predicted = ridge.fit(z[:half], y[:half]).predict(z[half:])
         r2 = r2_score(y[half:], predicted, multioutput="raw_values")
-        rows += [(layer, *pair) for pair in zip(targets, r2, strict=True)]
+        rows += [(layer, *pair) for pair in zip(found, r2, strict=True)]
     return pd.DataFrame(rows, columns=["layer", "target", "r2"])

@@ -3,18 +3,20 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
+from jax.sharding import Mesh
 
-from ppd_icl import bins
+from ppd_icl import bins, naming, sharding
 from ppd_icl.distributions import Mixture, Normal
-from ppd_icl.errors import require
+from ppd_icl.errors import require, warn
 from ppd_icl.evaluation import metrics
-from ppd_icl.gp import exact, oracle, priors
+from ppd_icl.gp import exact, oracle, priors, simulators
 from ppd_icl.models.model import Model, predict
 from ppd_icl.tasks import Task
 from ppd_icl.transformer import head
@@ -29,18 +31,28 @@ _WORST = {"binned_tv": 1.0, "continuous_tv": 1.0}
 _LOGGED = (*_WORST, "prediction_mse", "first_moment_mse", "second_moment_mse")
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+# Shares of a label's sd. With less noise than the first, a float32 Cholesky factor is
+# no truth. With less than the second, nor is a float64 one, once labels are rounded.
+FLOAT32_NOISE, FLOAT64_NOISE = 0.08, 1e-5
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _draw(
-    tasks: priors.TaskDistribution, size: int, queries: int, keys: Array, n: Array
+    tasks: priors.TaskDistribution,
+    size: int,
+    queries: int,
+    mesh: Mesh,
+    keys: Array,
+    n: Array | None,
 ) -> Task:
-    def one(key: Array, n: Array) -> Task:
-        task = tasks.sample(key, size, queries, n)
+    def one(_: None, row: tuple[Array, Array | None]) -> Task:
+        task = tasks.sample(row[0], size, queries, row[1])
         if (settings := tasks.settings()) is None:
             return task
         truth = exact.mixture_posterior(settings, task.context, task.queries)
         return dataclasses.replace(task, truth=truth)  # type: ignore[arg-type]
 
-    return jax.lax.map(lambda pair: one(*pair), (keys, n))
+    return sharding.map_rows(one, None, (keys, n), mesh)
 
 
 def draw(
@@ -50,33 +62,53 @@ def draw(
     queries: int = 32,
     seed: int = 0,
     purpose: int = priors.EVALUATION,
+    pad: bool = True,
 ) -> Task:
     """A batch of tasks that no training run sees, whatever its seed.
 
     Args:
       n: the context size, or the ends of a range to spread the contexts over.
+      pad: to a multiple of 64 rows, so that near sizes share their programs.
     """
     low, high = n if isinstance(n, tuple) else (n, n)
     require(low >= 1 and queries >= 1, "n and the number of queries must be positive")
     require(contexts >= 2, "a standard error needs at least 2 contexts; use more")
     require(0 <= seed < 2**31, f"seed is {seed}; use 0 to 2147483647")
     require(high <= MAX_N, f"n is {high}; evaluate at most {MAX_N:,} rows")
-    keys = jax.random.split(
-        jax.random.fold_in(priors.stream(seed, purpose), high), contexts
-    )
     sizes = np.linspace(low, high, contexts).round().astype(np.int32)
-    return _draw(tasks, -(-high // 64) * 64, queries, keys, sizes)
+
+    def drawn(mesh: Mesh) -> Task:
+        key = jax.random.fold_in(priors.stream(seed, purpose), high)
+        keys = jax.random.split(key, contexts)
+        if low == high and (tasks.simulator or not pad):
+            return _draw(tasks, high, queries, mesh, keys, None)
+        size = high if tasks.simulator else -(-high // 64) * 64
+        return _draw(tasks, size, queries, mesh, keys, sizes)
+
+    noise = tasks.least_noise() if tasks.has_closed_form and not tasks.simulator else 1
+    if noise >= FLOAT32_NOISE:
+        return drawn(sharding.local())
+    if noise < FLOAT64_NOISE:
+        warn(
+            f"the noise is {noise:.0e} of the labels' sd, so the exact PPD that scores "
+            f"the model is not to be trusted; use at least {FLOAT64_NOISE:.0e}"
+        )
+    with sharding.float64_on_host():
+        batch = jax.device_get(drawn(sharding.host()))
+    return jax.tree.map(
+        lambda a: a.astype(jax.dtypes.canonicalize_dtype(a.dtype)), batch
+    )
 
 
 @jax.jit
 def predict_batch(model: Model, batch: Task) -> Unbinned:
     """The answers before any binning that can be left until later."""
 
-    def one(task: Task) -> Unbinned:
+    def one(model: Model, task: Task) -> Unbinned:
         binned, continuous = predict(model, task.context, task.queries)
         return binned.log_probabilities if continuous is None else continuous
 
-    return jax.lax.map(one, batch)
+    return sharding.map_rows(one, model, batch, sharding.local())
 
 
 @jax.jit
@@ -93,21 +125,27 @@ def score(model: Model, batch: Task) -> pd.DataFrame:
     return summarize(predict_batch(model, batch), model.edges, batch, is_discrete)
 
 
-def with_oracle(model: Model, batch: Task, draws: int, seed: int = 0) -> Task:
+def with_oracle(
+    model: Model,
+    batch: Task,
+    draws: int,
+    seed: int = 0,
+    tasks: priors.TaskDistribution | None = None,
+) -> Task:
     """The same tasks, with the truth from MCMC in four chains of `draws` each."""
-    tasks = model.architecture.tasks
+    tasks = tasks or model.architecture.tasks
     require(draws >= 100, f"oracle is {draws}; use at least 100 draws, such as 2000")
     require(
         tasks.has_one_gp(),
-        "the oracle needs a prior with fixed hyperparameters; leave the oracle out",
+        "the oracle needs a GP prior with fixed hyperparameters; leave the oracle out",
     )
     oracle.require_installed()
     found = []
-    with jax.enable_x64(True):
-        gp, edges, precise = jax.tree.map(
-            lambda a: np.asarray(a, None if a.dtype == bool else float),
-            (model.gp, model.edges, batch),
-        )
+    gp, edges, precise = jax.tree.map(
+        lambda a: np.asarray(a, None if a.dtype == bool else float),
+        (tasks.typical_gp(), model.edges, batch),
+    )
+    with sharding.float64_on_host():
         for i in range(len(batch.targets)):
             task = jax.tree.map(lambda a, i=i: a[i], precise)
             key = jax.random.fold_in(priors.stream(seed, priors.ORACLE), i)
@@ -149,30 +187,94 @@ def summarize(
     return pd.DataFrame(rows, columns=["metric", "value", "stderr"])
 
 
+def shifted(model: Model, **changes: Any) -> priors.TaskDistribution:
+    """The model's own tasks, changed. A new prior brings its own hyperparameters."""
+    tasks = model.architecture.tasks
+    if changes.get("prior") is not None:
+        changes = (
+            dict.fromkeys(("kernel", "lengthscale", "amplitude", "noise")) | changes
+        )
+        if simulators.draws_tasks(
+            naming.resolve(changes["prior"], priors.PRIORS, "prior"), tasks.d
+        ):
+            changes = (
+                vars(priors.TaskDistribution(likelihood=tasks.likelihood)) | changes
+            )
+    if "likelihood" in changes:
+        changes = {"df": None} | changes
+    return dataclasses.replace(tasks, **changes)
+
+
+def _sizes(n: Any) -> list[int]:
+    sizes = np.ravel(list(n) if np.iterable(n) else n)
+    require(
+        sizes.size
+        and sizes.dtype.kind in "iuf"
+        and np.all((sizes >= 1) & (sizes % 1 == 0)),
+        "n must list positive context sizes, such as 64,128",
+    )
+    return [int(size) for size in sizes]
+
+
+def _warn_of_outside(model: Model, batch: Task) -> None:
+    low, high = np.asarray(model.edges)[[0, -1]]
+    targets = np.asarray(batch.targets)
+    count = np.sum((targets < low) | (targets > high))
+    if count > max(0.02 * targets.size, 4):
+        warn(
+            f"{count / targets.size:.0%} of this prior's labels lie outside the "
+            f"model's bins ({low:.3g} to {high:.3g}), where the log score counts them "
+            "in the end bins and a truth is cut off; go by crps and prediction_mse"
+        )
+
+
 def evaluate(
     model: Model,
-    n: Sequence[int],
+    n: int | Sequence[int],
     contexts: int = 128,
     queries: int = 32,
     seed: int = 0,
     inputs: str | None = None,
     oracle: int | None = None,
+    prior: Any = None,
 ) -> pd.DataFrame:
-    """`score` at each context size, on the model's own prior, with its layer counts.
+    """The model's metrics on fresh tasks, at each context size.
 
     Args:
+      n: a context size, or several.
+      contexts, queries: tasks at each size, and queries in each.
+      seed: of the tasks. None of them is a task that training sees.
       inputs: another law of the inputs, for covariate shift.
       oracle: take the truth from MCMC, with this many draws in each of four chains.
         Without it, a prior with no closed form gets only the metrics that need none.
+      prior: another prior than the model's own: what `configure` takes for one, or a
+        whole `TaskDistribution`.
+
+    Returns:
+      The columns `n`, `metric`, `value`, `stderr`, and the `depth` and `layers`.
     """
-    tasks = model.architecture.tasks
-    tasks = dataclasses.replace(tasks, inputs=inputs or tasks.inputs)
-    require(n and min(n) >= 1, "n must list positive context sizes, such as 64,128")
-    tables = {}
-    for size in n:
-        batch = draw(tasks, size, contexts, queries, seed)
+    own = tasks = model.architecture.tasks
+    if prior is not None:
+        is_whole = isinstance(prior, priors.TaskDistribution)
+        tasks = prior if is_whole else shifted(model, prior=prior)
+    require(
+        tasks.d == own.d,
+        f"the model takes {own.d} features, and this prior has {tasks.d}; match them",
+    )
+    labels = [each.likelihood_record.labels for each in (own, tasks)]
+    require(
+        labels[0] == labels[1],
+        f"the model's labels are {labels[0].words}, and this prior's are "
+        f"{labels[1].words}; use a likelihood of the same kind",
+    )
+    tasks, tables = dataclasses.replace(tasks, inputs=inputs or tasks.inputs), {}
+    for size in _sizes(n):
+        pad = model.architecture.module is None  # One of a single size needs no mask.
+        batch = draw(tasks, size, contexts, queries, seed, pad=pad)
         if oracle is not None:
-            batch = with_oracle(model, batch, oracle, seed)
+            batch = with_oracle(model, batch, oracle, seed, tasks)
+        if prior is not None:
+            _warn_of_outside(model, batch)
         tables[size] = score(model, batch)
     table = pd.concat(tables, names=["n"]).reset_index(0).reset_index(drop=True)
     depth, layers = model.layer_counts()

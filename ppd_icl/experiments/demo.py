@@ -1,5 +1,6 @@
 """Sacramento from an untrained transformer, beside the exact GP."""
 
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +30,9 @@ def run() -> Demo:
     X, y = datasets.sacramento()
     grid = sacramento_grid()
     queries = grid.table()
-    fitted = PPDRegressor(bins=256).fit(X, y)
+    with warnings.catch_warnings():  # The paper's maps keep the home at $620 a sq ft.
+        warnings.filterwarnings("ignore", ".*gross outlier")
+        fitted = PPDRegressor(bins=256).fit(X, y)
     describing.describe_fit(fitted)
     ours, exact = (
         m.predict_distribution(queries) for m in (fitted, fitted.exact_twin())

@@ -15,7 +15,7 @@ from jax import Array
 from jax.tree_util import Partial
 from matplotlib.figure import Figure
 
-from ppd_icl import bounds
+from ppd_icl import bounds, sharding
 from ppd_icl.constructions import conjugate_gradient, newton_schulz, richardson
 from ppd_icl.distributions import Normal
 from ppd_icl.gp import exact, neighbors, priors
@@ -153,7 +153,7 @@ def _bound(errors: Callable, gp: GP, n: int) -> int:
 def needed(sizes: Sequence[int], contexts: int) -> pd.DataFrame:
     """The depth at which the last of 8 queries is first within 1%, over contexts."""
     rows = []
-    with jax.enable_x64(True):
+    with sharding.float64_on_host():
         gp = TASKS.typical_gp()
         for n, (name, (measure, errors, _)) in itertools.product(
             sizes, SOLVERS.items()

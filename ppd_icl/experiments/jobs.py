@@ -8,7 +8,6 @@ changed setting or program is never answered from the cache.
 import dataclasses
 import functools
 import hashlib
-import importlib.metadata
 import itertools
 import multiprocessing
 import os
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import pandas as pd
 import threadpoolctl
 import tqdm
@@ -25,11 +25,12 @@ from ppd_icl import bins, files
 from ppd_icl.evaluation import scores
 from ppd_icl.gp import priors
 from ppd_icl.models import model as models
+from ppd_icl.tasks import Task
 from ppd_icl.training import config as configs
-from ppd_icl.training import loop, model_file, step
+from ppd_icl.training import fingerprints, loop, model_file, step
 
 MAX_WORKERS = 8
-PACKAGE = Path(__file__).parents[1]
+KEPT_BYTES = 2**23
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,18 +54,9 @@ class Sweep:
     bins: tuple[int, ...] = (256,)
 
 
-@functools.cache
-def _code(package: Path) -> tuple[bytes, list[str]]:
-    """A digest of the package's source, and the versions of what it computes with."""
-    source = b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))
-    libraries = "jax", "jaxlib", "flax", "optax", "numpy", "scipy", "scikit-learn"
-    return hashlib.sha256(source).digest(), [
-        *map(importlib.metadata.version, libraries)
-    ]
-
-
 def cache_path(output: Path, name: str, content: object) -> Path:
-    digest = hashlib.sha256(repr((content, _code(PACKAGE))).encode()).hexdigest()[:10]
+    content = content, fingerprints.environment()
+    digest = hashlib.sha256(repr(content).encode()).hexdigest()[:10]
     (output / "cache").mkdir(parents=True, exist_ok=True)
     return output / "cache" / f"{name}-{digest}"
 
@@ -82,18 +74,24 @@ def trained(name: str, config: configs.Config, output: Path) -> models.Model:
 
 def cached(path: Path, compute: Callable[[], pd.DataFrame]) -> pd.DataFrame:
     """A table that is computed once."""
-    path = Path(f"{path}.csv")
+    path = files.at(f"{path}.csv")
     if not path.exists():
         files.write_text(path, compute().to_csv(index=False))
     return pd.read_csv(path)
 
 
-_draw = functools.lru_cache(maxsize=128)(scores.draw)
+_draw_once = functools.lru_cache(maxsize=128)(scores.draw)
+
+
+def _draw(tasks: priors.TaskDistribution, n: Any, contexts: int, queries: int) -> Task:
+    """Models share their tasks, but only small batches are worth their memory."""
+    is_small = 4 * contexts * (np.max(n) + queries) * (tasks.d + 1) <= KEPT_BYTES
+    return (_draw_once if is_small else scores.draw)(tasks, n, contexts, queries)
 
 
 def _scores_path(sweep: Sweep, output: Path) -> Path:
     content = dataclasses.replace(sweep, label="")
-    return Path(f"{cache_path(output, sweep.name, content)}.csv")
+    return files.at(f"{cache_path(output, sweep.name, content)}.csv")
 
 
 def _measure(sweep: Sweep, output: Path) -> None:

@@ -10,7 +10,7 @@ import pandas as pd
 from jax import Array
 from matplotlib.figure import Figure
 
-from ppd_icl import bins
+from ppd_icl import bins, sharding
 from ppd_icl.constructions.expectation_propagation import (
     LEAST_DEPTH,
     SWEEP,
@@ -116,7 +116,7 @@ def against_oracle(sweep: jobs.Sweep, output: Any, is_quick: bool) -> pd.DataFra
     )
     batch = scores.draw(model.architecture.tasks, sweep.config.n_max, contexts, 32)
     truth = scores.with_oracle(model, batch, draws).truth
-    with jax.enable_x64(True):
+    with sharding.float64_on_host():
         answers = _answers(model, batch, counts)
     answers[PFN, 0] = (
         scores.predict_batch(model, batch),

@@ -9,6 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy import stats
 
+from ppd_icl import sharding
 from ppd_icl.gp import priors
 from ppd_icl.plots.canvas import panels
 from ppd_icl.regression.estimator import PPDRegressor
@@ -29,7 +30,7 @@ def against_exact(
     rows = []
     for d, index in itertools.product(features, range(contexts)):
         tasks = priors.TaskDistribution(d=d)
-        with jax.enable_x64(True):
+        with sharding.float64_on_host():
             key = jax.random.fold_in(priors.stream(d, priors.EVALUATION), index)
             task = jax.device_get(_sample(tasks, key, n, QUERIES))
         gp, mean, sd = tasks.typical_gp(), task.truth.mean, task.truth.variance**0.5

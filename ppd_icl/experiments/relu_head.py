@@ -9,7 +9,7 @@ import pandas as pd
 from jax import Array
 from matplotlib.figure import Figure
 
-from ppd_icl import bins, bounds
+from ppd_icl import bins, bounds, sharding
 from ppd_icl.constructions import newton_schulz
 from ppd_icl.constructions.relu_head import with_relu_head
 from ppd_icl.evaluation import metrics, scores
@@ -44,7 +44,7 @@ def _errors(weights: Transformer, edges: Array, batch: Task) -> tuple[Array, Arr
 def against_width(widths: Sequence[int], contexts: int) -> pd.DataFrame:
     """Behind ten layers of Newton–Schulz, on 32 rows, with 256 bins, in float64."""
     rows = []
-    with jax.enable_x64(True):
+    with sharding.float64_on_host():
         gp, limit = TASKS.typical_gp(), TASKS.label_limit()
         ranges = MEAN_LIMIT, (gp.noise**2, gp.noise**2 + gp.amplitude**2)
         batch, edges = (

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy.sparse.linalg import eigsh
 
-from ppd_icl import bins, bounds, constructions, kernels
+from ppd_icl import bins, bounds, constructions, kernels, sharding
 from ppd_icl.distributions import Normal
 from ppd_icl.evaluation import metrics, scores
 from ppd_icl.gp import exact, priors
@@ -114,7 +114,7 @@ def bound_against_measurement(contexts: int = 8) -> pd.DataFrame:
     """Theorem 4.1 for theory-set weights: unnormalised, n = 128, the optimal step."""
     tables = []
     for prior, d in (("blr", 5), ("rbf", 2)):
-        with jax.enable_x64(True):
+        with sharding.float64_on_host():
             tasks = priors.TaskDistribution(prior, d)
             batch = jax.device_get(scores.draw(tasks, 128, contexts, 8))
             each = (jax.tree.map(lambda a, i=i: a[i], batch) for i in range(contexts))

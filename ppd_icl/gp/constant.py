@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from scipy import optimize
 
+from ppd_icl import sharding
 from ppd_icl.likelihoods.record import Likelihood, Row
 from ppd_icl.tasks import padded_size
 
@@ -37,7 +38,7 @@ def fit(likelihood: Likelihood, rows: Row, centre: float, spread: float) -> Cons
         return Constant(f, noise, np.nan_to_num(-terms[:n].sum(), nan=np.inf))
 
     simplex = {"initial_simplex": np.eye(3, 2) / 2}
-    with jax.enable_x64(True):
+    with sharding.float64_on_host():
         best = optimize.minimize(
             lambda theta: at(theta).misfit,
             np.zeros(2),

@@ -6,12 +6,11 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import threadpoolctl
 from numpy.typing import NDArray
 
-from ppd_icl import kernels
+from ppd_icl import kernels, sharding
 from ppd_icl.errors import require
 from ppd_icl.gp import constant, neighbors, objectives
 from ppd_icl.gp.search import BOUNDS, STARTS, Space, descend, search
@@ -64,7 +63,7 @@ def space_of(
 @contextlib.contextmanager
 def _working_on(rows: int) -> Iterator[None]:
     threads = 1 if rows <= _ONE_THREAD_ROWS else None
-    with jax.enable_x64(True), threadpoolctl.threadpool_limits(threads, "blas"):
+    with sharding.float64_on_host(), threadpoolctl.threadpool_limits(threads, "blas"):
         yield
 
 

@@ -1,7 +1,7 @@
 """Priors over tasks, sampled on the device.
 
 A prior is one function `(key, d) -> GP`. It may ignore the key, or use it to
-draw the hyperparameters of each task.
+draw the hyperparameters of each task. Any other prior is a simulator of whole tasks.
 """
 
 import dataclasses
@@ -18,12 +18,12 @@ from scipy import optimize, special
 
 from ppd_icl import kernels, likelihoods, naming
 from ppd_icl.errors import require, require_choice
-from ppd_icl.gp import exact
+from ppd_icl.gp import exact, simulators
 from ppd_icl.kernels import GP
 from ppd_icl.likelihoods.record import Likelihood
 from ppd_icl.tasks import Context, Task
 
-Prior = Callable[[Array, int], GP]
+Prior = Callable[..., Any]
 
 # Folded into every seed, so no two uses of one seed share a task.
 TRAINING, VALIDATION, EVALUATION, INITIALISATION, ORACLE = range(5)
@@ -82,12 +82,26 @@ PRIORS = {f.__name__: f for f in (blr, rbf, matern12, matern32, matern52, mixtur
 INPUTS = ("normal", "uniform", "unit_norm")
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Absent(naming.StandIn):
+    """A loaded model's prior, without its code: the GP that the model was built for."""
+
+    gp: GP
+
+    def __call__(self, key: Array, d: int) -> GP:
+        return self.gp
+
+
 @dataclasses.dataclass(frozen=True)
 class TaskDistribution:
     """A prior, a law of the inputs, and hyperparameters that replace the prior's.
 
     Attributes:
-      likelihood, df: how labels come from f, as for `PPDRegressor`.
+      prior: a name; `(key, d) -> GP`; or a simulator, `(key, n, q) -> Task` or
+        `(key) -> Task`. A simulator sets d and draws its own inputs and labels. The
+        hyperparameters then only say which GP a construction starts from.
+      likelihood, df: how labels come from f, as for `PPDRegressor`. For a simulator
+        it only says which labels can occur.
       detection_limit: a context label below it is censored there. Queries never are.
     """
 
@@ -107,6 +121,18 @@ class TaskDistribution:
         kernels.get(self.kernel or "rbf")
         require(self.d >= 1, f"d is {self.d}; use at least 1 feature")
         require_choice("inputs", self.inputs, INPUTS)
+        if self.simulator:
+            d = simulators.outline(self.simulator).queries.shape[1]
+            require(
+                self.d in (d, TaskDistribution.d),
+                f"d is {self.d}, and the prior draws {d} features; leave d out",
+            )
+            object.__setattr__(self, "d", d)
+            require(
+                (self.inputs, self.detection_limit) == (TaskDistribution.inputs, None),
+                "this prior draws its own inputs and labels; leave out inputs and "
+                "detection_limit",
+            )
         require(
             self.lengthscale is None or len(self.lengthscale) in (1, self.d),
             f"give one lengthscale, or one for each of the {self.d} features",
@@ -142,6 +168,7 @@ class TaskDistribution:
 
     @property
     def has_closed_form(self) -> bool:
+        """Whether a GP's labels would have one. A simulator's need not."""
         return (
             self.likelihood_record == likelihoods.NORMAL
             and self.detection_limit is None
@@ -150,6 +177,19 @@ class TaskDistribution:
     @property
     def prior_function(self) -> Prior:
         return naming.resolve(self.prior, PRIORS, "prior")
+
+    @property
+    def simulator(self) -> simulators.Simulator | None:
+        prior = self.prior_function
+        is_own = prior not in PRIORS.values() and simulators.draws_tasks(prior, self.d)
+        return prior if is_own else None
+
+    def has_truth(self, n_min: int, n_max: int) -> bool:
+        """Whether tasks of these sizes come with their true PPD."""
+        if not (simulator := self.simulator):
+            return self.has_closed_form
+        is_whole = n_min == n_max == (simulators.fixed_rows(simulator) or n_max)
+        return is_whole and simulators.outline(simulator).truth is not None
 
     def settings(self) -> GP | None:
         """The prior's grid of GPs, stacked on a leading axis, if it has one."""
@@ -162,7 +202,7 @@ class TaskDistribution:
         return {name: value for name, value in given.items() if value is not None}
 
     def draw_gp(self, key: Array) -> GP:
-        gp = self.prior_function(key, self.d)
+        gp = (rbf if self.simulator else self.prior_function)(key, self.d)
         gp = dataclasses.replace(gp, **self._replaced)
         return GP(
             jnp.broadcast_to(jnp.asarray(gp.lengthscale, float), (self.d,)),
@@ -178,6 +218,13 @@ class TaskDistribution:
         uniform = self.inputs == "uniform"
         return (jax.scipy.special.erf(z / 2**0.5) if uniform else z) / self.d**0.5
 
+    def some_inputs(self, count: int, n: int) -> Any:
+        """The features of `count` contexts, [count, n, d]."""
+        if self.simulator:
+            return simulators.survey(self.simulator, n, count).context.x
+        z = np.random.default_rng(0).standard_normal((count, n, self.d))
+        return jax.jit(jax.vmap(self.to_inputs))(z)
+
     def sample(
         self, key: Array, size: int, queries: int, n: Array | None = None
     ) -> Task:
@@ -186,6 +233,13 @@ class TaskDistribution:
         The labels are y = Lε, so the factor that draws them also gives the PPD.
         Each query's label is drawn from its own PPD, apart from the others'.
         """
+        require(
+            not isinstance(self.prior, Absent),
+            f"the model was loaded without its prior, {naming.name_of(self.prior)}; "
+            "give a prior, or load it again where that one can be imported",
+        )
+        if self.simulator:
+            return simulators.sample(self.simulator, key, size, queries, n)
         gp_key, row_key = jax.random.split(key)
         gp = self.draw_gp(gp_key)
         # One draw, since each costs a second to compile. The context comes last,
@@ -229,7 +283,29 @@ class TaskDistribution:
 
     def has_one_gp(self) -> bool:
         """Whether all tasks have the same hyperparameters."""
-        return not any(np.ptp(x, 0).any() for x in jax.tree.leaves(_survey(self)[0]))
+        varies = (np.ptp(x, 0).any() for x in jax.tree.leaves(_survey(self)[0]))
+        return not (self.simulator or any(varies))
+
+    def least_noise(self) -> float:
+        """The smallest share of a label's sd that is noise, over the GPs drawn."""
+        gps, variances = _survey(self)
+        return float(np.min(gps.noise / np.sqrt(variances.mean(1))))
+
+    def label_range(self) -> dict[str, float]:
+        """The bins' upper `limit`; for a simulator also their `low` end."""
+        if not (simulator := self.simulator):
+            return {"limit": self.label_limit()}
+        y = simulators.survey(
+            simulator, simulators.fixed_rows(simulator) or 32, 2048
+        ).targets
+        labels = self.likelihood_record.labels
+        require(
+            labels.holds(y).all(),
+            f"the prior's labels are not {labels.words}; change the likelihood",
+        )
+        low, limit = np.quantile(y, [0.001, 0.999])
+        require(low < limit, "the prior's labels are all the same; let them vary")
+        return {"low": low, "limit": limit}
 
     def label_limit(self) -> float:
         """The 99.9% quantile of f plus normal noise; a real y's bins span ± this."""

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from ppd_icl import sharding
 from ppd_icl.errors import InputError, require
 from ppd_icl.likelihoods import quadrature, tabulated
 from ppd_icl.likelihoods.record import Likelihood
@@ -32,7 +33,7 @@ def rough_f(likelihood: Likelihood, y: NDArray, offset: Any = 0) -> tuple[float,
     """A centre and a spread of f that outliers do not move. They only start a fit."""
     if not likelihood.additive:
         rows = np.arange(_SAMPLE) * len(y) // _SAMPLE
-        with jax.enable_x64(True):
+        with sharding.float64_on_host():
             places = np.asarray(_places(likelihood, y[rows], y.std() or 1.0))
         y = places - (offset + 0 * y)[rows]
     centre = float(np.median(y))
@@ -71,7 +72,7 @@ def with_support(
     """A user's function, with the smallest support on which it sums to 1."""
     if likelihood.support:
         return likelihood
-    with jax.enable_x64(True):
+    with sharding.float64_on_host():
         try:
             shape = jax.eval_shape(likelihood.at, *np.ones(3)).shape
         except (TypeError, AttributeError) as error:
@@ -84,7 +85,7 @@ def with_support(
         for name, labels in SUPPORTS.items():
             totals = (
                 _total(likelihood, labels, f, noise or y.std() or 1.0, y.max())
-                for f in (centre, -abs(centre) - 1)
+                for f in (centre, -abs(centre) - 1, abs(centre) + 1)
             )
             if labels.holds(y).all() and all(abs(t - 1) < 0.02 for t in totals):
                 return dataclasses.replace(likelihood, support=name)

@@ -2,12 +2,15 @@
 
 import dataclasses
 
-from ppd_icl import kernels
+import flax.linen as nn
+
+from ppd_icl import kernels, naming
 from ppd_icl.constructions.record import Build
 from ppd_icl.errors import require, require_choice
 from ppd_icl.gp.priors import TaskDistribution
 from ppd_icl.models import families
 from ppd_icl.models.family import Family
+from ppd_icl.models.network import Network
 
 PARAMETERIZATIONS = ("fixed", "theory", "learnable", "dense")
 HEADS = ("formula", "bounded", "mlp")
@@ -30,6 +33,8 @@ class Architecture:
       start: `fast`, or the paper's: steps 0.01, scales 0.83, moved additively.
       sink, normalize_first: see `richardson`.
       width: of the `pfn`'s tokens.
+      attention: `full` trains each layer's K and Q as two matrices.
+      module: a Flax module to train in place of a construction; see `models.network`.
     """
 
     tasks: TaskDistribution = TaskDistribution()
@@ -45,9 +50,23 @@ class Architecture:
     sink: bool = True
     normalize_first: bool = False
     width: int = 64
+    attention: str = "diagonal"
+    module: nn.Module | None = None
 
     def __post_init__(self) -> None:
+        require(
+            self.module is None or isinstance(self.module, nn.Module),
+            f"the module is a {type(self.module).__name__}; give an instance of a "
+            "`flax.linen.Module`",
+        )
         construction = self.family.construction
+        require_choice("attention", self.attention, ("diagonal", "full"))
+        require(
+            self.attention == "diagonal"
+            or (construction and self.parameterization in ("learnable", "dense")),
+            "full attention trains a construction's K and Q; use a construction, with "
+            "parameterization=learnable or dense",
+        )
         require_choice("parameterization", self.parameterization, PARAMETERIZATIONS)
         require_choice("head", self.head, HEADS)
         require_choice("start", self.start, STARTS)
@@ -63,6 +82,8 @@ class Architecture:
             not (self.is_fixed and self.head == "mlp"),
             "an MLP head must be trained; use parameterization=learnable",
         )
+        if isinstance(self.construction, naming.StandIn):
+            return  # The rest was checked when its weights were made.
         require(
             self.parameterization != "theory" or (construction and construction.start),
             "theory trains a construction's arguments, and this one declares none; "
@@ -95,4 +116,6 @@ class Architecture:
 
     @property
     def family(self) -> Family:
+        if self.module is not None:
+            return Network(self)
         return families.get(self.construction)

@@ -1,22 +1,24 @@
 """The families whose weights a construction writes down."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from ppd_icl import bins
+from ppd_icl import bins, naming
 from ppd_icl.constructions import mixture
 from ppd_icl.constructions.record import Construction
 from ppd_icl.distributions import Normal, mix
 from ppd_icl.errors import require
 from ppd_icl.gp import priors
+from ppd_icl.kernels import GP
 from ppd_icl.models import parameterizations
 from ppd_icl.models.family import Family, HeadOutput
 from ppd_icl.tasks import Context
 from ppd_icl.transformer import head, shared
+from ppd_icl.transformer.finish import Finish, FormulaHead, MLPHead
 from ppd_icl.transformer.weights import Transformer
 
 if TYPE_CHECKING:
@@ -31,30 +33,27 @@ def _has_free_readout(model: "Model", weights: Transformer) -> bool:
 
 def _head(model: "Model", weights: Transformer) -> nn.Module | None:
     if model.architecture.head == "mlp":
-        return head.MLPHead()
+        return MLPHead()
     scaled = model.architecture.head == "formula" and _has_free_readout(model, weights)
-    return head.FormulaHead() if scaled else None
+    return FormulaHead() if scaled else None
 
 
-def label(
-    model: "Model",
-    weights: Transformer,
-    context: Context,
-    queries: Array,
-    encoded: Any = None,
-    remat: bool = False,
-) -> Normal:
-    """The forward pass and the head, before any bins."""
-    normal = head.moments(shared.forward(weights, context, queries, encoded, remat))
-    if _has_free_readout(model, weights):
-        share, sharpness = (1, 10) if model.architecture.head == "bounded" else (0.5, 2)
-        variance = head.smooth_max(
-            normal.variance, share * model.gp.noise**2, sharpness
-        )
-        normal = Normal(normal.mean, variance)
-    if module := _head(model, weights):
-        normal = cast(Normal, module.apply({"params": model.params["head"]}, normal))
-    return normal
+def _finish(model: "Model", weights: Transformer) -> Finish | None:
+    params = model.params.get("head", {})
+    if not _has_free_readout(model, weights):
+        return Finish(params=params) if params else weights.finish
+    share, sharpness = (1, 10.0) if model.architecture.head == "bounded" else (0.5, 2.0)
+    return Finish(share * model.gp.noise**2, sharpness, params)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Written(naming.StandIn):
+    """A loaded model's construction, without its code: the weights that it gave."""
+
+    weights: Transformer
+
+    def __call__(self, gp: GP, depth: int) -> Transformer:
+        return self.weights
 
 
 class Explicit(Family):
@@ -76,7 +75,8 @@ class Explicit(Family):
         )
 
     def weights(self, model: "Model") -> Transformer:
-        return parameterizations.build(self.construction, model)
+        weights = parameterizations.build(self.construction, model)
+        return dataclasses.replace(weights, finish=_finish(model, weights))
 
     def init(self, model: "Model", key: Array) -> dict[str, Any]:
         params = parameterizations.init(self.construction, model, key)
@@ -89,12 +89,29 @@ class Explicit(Family):
     def apply(
         self, model: "Model", context: Context, queries: Array, remat: bool
     ) -> HeadOutput:
-        normal = label(model, model.weights, context, queries, remat=remat)
+        normal = head.moments(
+            shared.forward(model.weights, context, queries, None, remat)
+        )
         return HeadOutput(head.bin_head(normal, model.edges), normal)
 
-    def activations(self, model: "Model", context: Context, queries: Array) -> Array:
+    def activations(
+        self, model: "Model", context: Context, queries: Array
+    ) -> list[Array]:
         history = shared.trace(model.weights, context, queries)
-        return jnp.stack([z[..., -1] for z in history.values() if z.ndim == 3], -1)
+        return list(
+            jnp.stack([z[..., -1] for z in history.values() if z.ndim == 3], -1)
+        )
+
+
+class Frozen(Explicit):
+    """The weights of a `Written`, which `params` no longer move."""
+
+    def __init__(self, written: Written) -> None:
+        self.written = written
+        self.construction = Construction(written, trainable=False)
+
+    def weights(self, model: "Model") -> Transformer:
+        return self.written.weights
 
 
 class Mixed(Explicit):

@@ -2,7 +2,7 @@
 
 from ppd_icl import constructions
 from ppd_icl.constructions.record import Build
-from ppd_icl.models.explicit import Approximate, Explicit, Mixed
+from ppd_icl.models.explicit import Approximate, Explicit, Frozen, Mixed, Written
 from ppd_icl.models.family import Family
 from ppd_icl.models.pfn import Standard
 
@@ -13,6 +13,8 @@ def get(name: str | Build) -> Family:
     """The family of that name, or the one that runs that construction."""
     if isinstance(name, str) and name in FAMILIES:
         return FAMILIES[name]
+    if isinstance(name, Written):
+        return Frozen(name)
     construction = constructions.get(name, *FAMILIES)
     if construction.approximates:
         return Approximate(construction)

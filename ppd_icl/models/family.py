@@ -47,8 +47,10 @@ class Family(Protocol):
     ) -> HeadOutput:
         """The PPD at each query of one task."""
 
-    def activations(self, model: "Model", context: Context, queries: Array) -> Array:
-        """The query token before each layer and at the end: [layers + 1, q, width]."""
+    def activations(
+        self, model: "Model", context: Context, queries: Array
+    ) -> list[Array]:
+        """The query token before each layer and at the end, each [q, width]."""
 
     def weights(self, model: "Model") -> Transformer:
         raise InputError("this model is a Flax module; its weights are in `params`")

@@ -27,7 +27,7 @@ class Model:
     Attributes:
       params: what training moves.
       constants: what it does not: the GP that the model was built for, the start
-        of its arguments, the bins' limit and the range of n.
+        of its arguments, the bins' range and the range of n.
     """
 
     architecture: Architecture = struct.field(pytree_node=False)
@@ -46,17 +46,21 @@ class Model:
         labels = self.architecture.tasks.likelihood_record.labels
         if labels.top is not None:
             return jnp.arange(min(count, labels.top + 1) + 1) - 0.5
+        if "low" in self.constants:
+            return bins.equal_edges(self.constants["low"], limit, count)
         if labels.holds(np.array(-1.0)):
             return bins.equal_edges(-limit, limit, count)
         return bins.equal_edges(0, labels.warp(limit), count)
 
     @property
     def weights(self) -> Transformer:
-        """What the evaluators run."""
+        """All of the model up to its bins: `forward` on these gives its moments."""
         return self.architecture.family.weights(self)
 
-    def layer_counts(self) -> tuple[int, int]:
-        """Kernel-attention layers, and all layers."""
+    def layer_counts(self) -> tuple[Any, Any]:
+        """Kernel-attention layers, and all layers. None for a module of your own."""
+        if self.architecture.module is not None:
+            return None, None
         if self.architecture.family.construction is None:
             return self.architecture.depth, self.architecture.depth
         return jax.eval_shape(lambda model: model.weights, self).counts_after()
@@ -70,7 +74,7 @@ def init(
     constants = {
         "gp": {k: getattr(gp, k) for k in ("lengthscale", "amplitude", "noise")},
         "start": starts.arguments(architecture, gp, n_range[1]),
-        "limit": architecture.tasks.label_limit(),
+        **architecture.tasks.label_range(),
         "n_min": n_range[0],
         "n_max": n_range[1],
     }

@@ -3,10 +3,11 @@
 Parameters are offsets from a start, which is stored beside them. `theory` moves
 the construction's arguments. `learnable` also moves each weight that it returns.
 Under the fast start offsets are relative, so that one learning rate suits steps
-of 0.01 and of 100 alike.
+of 0.01 and of 100 alike. No factor moves a 0, so there the offset is added.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -29,6 +30,34 @@ _FIXED_PARTS = {"mass", "sink", "gate"}
 LEAF_RATE = 0.1
 
 
+def _with_matrices(weights: Transformer, d: int) -> Transformer:
+    """The same layers, with K and Q written out in each head that may train."""
+
+    def fill(block: Block) -> Block:
+        def matrix(diagonal: Array) -> Array:
+            rows = jnp.broadcast_to(diagonal, (block.steps, d))
+            return jax.vmap(jnp.diag)(rows)
+
+        def head(old: Head) -> Head:
+            if block.frozen or not old.uses_kernel:
+                return old
+            K, Q = (
+                M if jnp.ndim(M) == 3 else matrix(M) for M in old.maps(weights.scales)
+            )
+            return dataclasses.replace(old, scales=None, K=K, Q=Q)
+
+        return _with_heads(block, head)
+
+    return dataclasses.replace(weights, blocks=tuple(map(fill, weights.blocks)))
+
+
+def _with_heads(block: Block, change: Callable[[Head], Head]) -> Block:
+    layers = (
+        dataclasses.replace(x, heads=tuple(map(change, x.heads))) for x in block.layers
+    )
+    return dataclasses.replace(block, layers=tuple(layers))
+
+
 def _construct(
     construction: Construction, model: "Model", values: Arrays
 ) -> Transformer:
@@ -40,7 +69,10 @@ def _construct(
         if construction.takes(name) and settings[name] != getattr(defaults, name)
     }
     build = construction.tuned if values and construction.tuned else construction.build
-    return build(model.gp, model.architecture.depth, **options | values)
+    weights = build(model.gp, model.architecture.depth, **options | values)
+    if model.architecture.attention == "full":
+        weights = _with_matrices(weights, model.architecture.tasks.d)
+    return weights
 
 
 def _trained_arguments(construction: Construction, model: "Model") -> list[str]:
@@ -94,11 +126,7 @@ def _filled(weights: Transformer) -> Transformer:
         def head(old: Head) -> Head:
             return dataclasses.replace(old, value=matrix, skip=matrix)
 
-        layers = (
-            dataclasses.replace(x, heads=tuple(map(head, x.heads)))
-            for x in block.layers
-        )
-        return dataclasses.replace(block, layers=tuple(layers))
+        return _with_heads(block, head)
 
     readout = (
         weights.readout if weights.is_readout_frozen else full(weights.readout, ())
@@ -134,20 +162,24 @@ def build(construction: Construction, model: "Model") -> Transformer:
     offsets = dict(params.get("arguments", {}))
     if relative and "skip_step" in offsets:  # V and S move together by default.
         offsets["skip_step"] = offsets["skip_step"] + offsets["step"]
-    values = start | {
-        name: start[name] * jnp.exp(offset) if relative else start[name] + offset
-        for name, offset in offsets.items()
-    }
-    weights = _construct(construction, model, values)
+
+    def moved(value: Array, first: Array, offset: Array) -> Array:
+        if not relative:
+            return value + offset
+        return jnp.where(first == 0, value + offset, value * jnp.exp(offset))
+
+    values = start | {k: moved(start[k], start[k], o) for k, o in offsets.items()}
+    weights = first = _construct(construction, model, values)
     if architecture.parameterization == "dense":
-        weights, relative = _filled(weights), False
+        weights = first = _filled(weights)
+        relative = False
+    elif offsets and relative and "weights" in params:
+        first = _construct(construction, model, start)
 
-    rate = LEAF_RATE if offsets else 1.0
+    rate = LEAF_RATE if offsets and relative else 1.0
 
-    def move(path: tuple[Any, ...], weight: Array) -> Array:
+    def move(path: tuple[Any, ...], weight: Array, first: Array) -> Array:
         offset = params.get("weights", {}).get(_name(path))
-        if offset is None:
-            return weight
-        return weight * jnp.exp(rate * offset) if relative else weight + offset
+        return weight if offset is None else moved(weight, first, rate * offset)
 
-    return jax.tree.map_with_path(move, weights)
+    return jax.tree.map_with_path(move, weights, first)

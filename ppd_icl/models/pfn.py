@@ -7,9 +7,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from ppd_icl.bins import Binned
 from ppd_icl.errors import require
-from ppd_icl.models.family import Family, HeadOutput
+from ppd_icl.models.network import Network
 from ppd_icl.tasks import Context
 
 if TYPE_CHECKING:
@@ -31,8 +30,8 @@ class PFN(nn.Module):
     is_plain: bool = True
 
     @nn.compact
-    def __call__(self, context: Context, queries: Array) -> tuple[Array, Array]:
-        """The logits [q, C], and the query tokens [depth + 1, q, width] by layer."""
+    def __call__(self, context: Context, queries: Array) -> Array:
+        """The logits, [q, C]."""
         context, n = context.cleaned(queries), len(context.y)
         dtype: dict[str, Any] = {"param_dtype": queries.dtype}
 
@@ -48,7 +47,7 @@ class PFN(nn.Module):
             labels = jnp.stack([jnp.arcsinh(context.y), censored], 1)
         z = z.at[:n].add(dense(self.width, labels))
         mask = None if context.mask is None else context.mask[None, None, :]
-        tokens = [z[n:]]
+        self.sow("intermediates", "tokens", z[n:])
         for _ in range(self.depth):
             h = nn.LayerNorm(**dtype)(z)
             q, k, v = einops.rearrange(
@@ -60,40 +59,24 @@ class PFN(nn.Module):
             z += dense(self.width, einops.rearrange(out, "j h c -> j (h c)"))
             h = nn.gelu(dense(2 * self.width, nn.LayerNorm(**dtype)(z)))
             z += dense(self.width, h)
-            tokens.append(z[n:])
+            self.sow("intermediates", "tokens", z[n:])
         h = nn.gelu(dense(2 * self.width, nn.LayerNorm(**dtype)(z[n:])))
-        return dense(self.bins, h), jnp.stack(tokens)
+        return dense(self.bins, h)
 
 
-def _network(model: "Model") -> PFN:
-    architecture = model.architecture
-    sizes = architecture.depth, architecture.width, len(model.edges) - 1
-    return PFN(*sizes, architecture.tasks.has_closed_form)
+class Standard(Network):
+    """The family of `PFN`s, whose sizes are the architecture's."""
 
+    def __init__(self) -> None:
+        self.is_normal = False
 
-class Standard(Family):
-    """The family of `PFN`s."""
-
-    schedule: tuple[int, float] | None = 20_000, 1e-3
+    def module(self, model: "Model") -> nn.Module:
+        architecture = model.architecture
+        sizes = architecture.depth, architecture.width, len(model.edges) - 1
+        return PFN(*sizes, architecture.tasks.has_closed_form)
 
     def check(self, architecture: "Architecture") -> None:
         require(
             not architecture.is_fixed,
             "a pfn must be trained; use parameterization=learnable",
         )
-
-    def init(self, model: "Model", key: Array) -> dict[str, Any]:
-        x = jnp.zeros((1, model.architecture.tasks.d))
-        return dict(_network(model).init(key, Context(x, x[:, 0]), x)["params"])
-
-    def _run(self, model: "Model", context: Context, queries: Array) -> Any:
-        return _network(model).apply({"params": model.params}, context, queries)
-
-    def apply(
-        self, model: "Model", context: Context, queries: Array, remat: bool
-    ) -> HeadOutput:
-        log_p = nn.log_softmax(self._run(model, context, queries)[0])
-        return HeadOutput(Binned(model.edges, log_p, jnp.zeros(len(queries))), None)
-
-    def activations(self, model: "Model", context: Context, queries: Array) -> Array:
-        return self._run(model, context, queries)[1]

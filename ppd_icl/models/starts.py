@@ -16,11 +16,8 @@ from ppd_icl.models.architecture import Architecture
 def _largest_eigenvalue(tasks: priors.TaskDistribution, gp: GP, n: int) -> float:
     """Above λ₁ + σ² for nearly every context of n rows."""
 
-    def gram(z: jax.Array) -> jax.Array:
-        return gp.covariance(tasks.to_inputs(z), tasks.to_inputs(z))
-
-    z = np.random.default_rng(0).standard_normal((16, n, tasks.d))
-    largest = np.linalg.eigvalsh(jax.jit(jax.vmap(gram))(z))[:, -1]
+    x = tasks.some_inputs(16, n)
+    largest = np.linalg.eigvalsh(jax.jit(jax.vmap(gp.covariance))(x, x))[:, -1]
     return float(largest.mean() + 4 * largest.std() + gp.noise**2)
 
 

@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ppd_icl import files, limits
+from ppd_icl import files, limits, naming
 from ppd_icl.errors import require
 from ppd_icl.regression import estimator_file
 from ppd_icl.regression.estimator import PPDRegressor
@@ -110,12 +110,15 @@ class PPDClassifier(ClassifierMixin, BaseEstimator):
         files.write_json(path, FORMAT, FORMAT_VERSION, content)
 
     @classmethod
-    def load(cls, path: files.PathLike, **changes: Any) -> Self:
+    def load(
+        cls, path: files.PathLike, *, allow: naming.Allowed = None, **changes: Any
+    ) -> Self:
         """Reads what `save` wrote, with no new fit; see `PPDRegressor.load`."""
         estimator_file.check_changes(changes)
         stored = files.read_json(path, FORMAT, FORMAT_VERSION)
         with files.damage_reported(path, "fit and save the model again"):
-            params, names = stored["params"], stored["feature_names"]
+            params = estimator_file.admitted(stored["params"], allow, path)
+            names = stored["feature_names"]
             rows, classes = (
                 estimator_file.unpack(stored["rows"]),
                 np.array(stored["classes"]),

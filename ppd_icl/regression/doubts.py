@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from ppd_icl import sharding
 from ppd_icl.errors import warn
 from ppd_icl.gp import neighbors
 from ppd_icl.gp.fit import Fit
@@ -69,7 +70,7 @@ def _left_out(gp: GP, rows: Context) -> tuple[NDArray, NDArray, float]:
     near = neighbors.others(rows.x / gp.lengthscale, checked, _OTHERS)
     variance = rows.extra.get("error_bar", 0 * rows.y) ** 2
     groups = neighbors.gather(rows.x, rows.y, variance, checked, near)
-    with jax.enable_x64(True), np.errstate(all="ignore"):
+    with sharding.float64_on_host(), np.errstate(all="ignore"):
         found = [_misses(gp, batch) for batch in neighbors.in_batches(groups)]
         miss, spread = np.hstack(jax.device_get(found))[:, : len(checked)]
         z = np.nan_to_num(abs(miss) / np.sqrt(spread))

@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ppd_icl import constructions, files
+from ppd_icl import constructions, files, limits, naming
 from ppd_icl.errors import require, warn
-from ppd_icl.options import Arguments
+from ppd_icl.options import Arguments, Options
 from ppd_icl.regression import checkups, estimator_file, fitting, observed
 from ppd_icl.regression.fitted import Fitted
 from ppd_icl.regression.joint import Joint, check_draws
@@ -97,8 +97,7 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
 
     def _fit(self, X: Any, y: Any, columns: dict, known: dict[str, Any] | None) -> Self:
         data, name = self._observed(X, y, columns, None), getattr(y, "name", None)
-        options = self._options(len(data.y), data.is_censored)
-        self._announce(options.neighbors, len(data.y))
+        options = self._options_for(data.x.shape, data.is_censored)
         fitted = fitting.fit(data, self._feature_names(), options, known)
         self._keep(fitted, data)
         self.target_name_ = name if isinstance(name, str) else "y"
@@ -111,14 +110,18 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
         self.prior_mean_ = fitted.units.y_centre
         return self
 
-    def _announce(self, neighbors: int | None, rows: int) -> None:
-        if neighbors and self.neighbors is None:
+    def _options_for(
+        self, shape: Any, is_censored: bool, neighbors_so_far: int | None = None
+    ) -> Options:
+        limits.check_table(*shape)
+        options = self._options(shape[0], is_censored)
+        if options.neighbors and not (self.neighbors or neighbors_so_far):
             warn(
-                f"{rows:,} rows are too many for attention over all pairs, so each "
-                "query "
-                f"attends to its {neighbors} nearest, and no answer is certified; give "
-                "neighbors to choose their number"
+                f"{shape[0]:,} rows are too many for attention over all pairs, so "
+                f"each query attends to its {options.neighbors} nearest, and no answer "
+                "is certified; give neighbors to choose their number"
             )
+        return options
 
     def _keep(self, fitted: Fitted, data: Observed) -> None:
         """Prepares the solver first, so that a refusal changes nothing."""
@@ -151,9 +154,7 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
             return self._fit(X, y, columns, None)
         more = self._observed(self._in_order(X), y, columns, len(self.y_train_))
         data = self.observed_.joined(more)
-        options = self._options(len(data.y), data.is_censored)
-        if not self.neighbors_:
-            self._announce(options.neighbors, len(data.y))
+        options = self._options_for(data.x.shape, data.is_censored, self.neighbors_)
         self._keep(fitting.extend(self.fitted_, data, options), data)
         return self
 
@@ -314,12 +315,15 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
         estimator_file.write(path, self._saved())
 
     @classmethod
-    def load(cls, path: files.PathLike, **changes: Any) -> Self:
+    def load(
+        cls, path: files.PathLike, *, allow: naming.Allowed = None, **changes: Any
+    ) -> Self:
         """Reads what `save` wrote, with no new fit.
 
         Args:
+          allow: as for `load_model`.
           changes: arguments to replace, among those that no fitted value depends
             on, such as `bins`, `latent` or `tolerance`.
         """
         estimator_file.check_changes(changes)
-        return cls._restore(estimator_file.read(path), changes)
+        return cls._restore(estimator_file.read(path, allow), changes)

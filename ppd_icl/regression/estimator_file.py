@@ -70,12 +70,22 @@ def write(path: files.PathLike, saved: Saved) -> None:
     files.write_json(path, FORMAT, FORMAT_VERSION, content)
 
 
-def read(path: files.PathLike) -> Saved:
+def admitted(
+    params: dict[str, Any], allow: naming.Allowed, path: files.PathLike
+) -> dict[str, Any]:
+    """Stored arguments, once the functions that they name may be loaded."""
+    model = params.get("checkpoint")
+    naming.admit(naming.names_in(params | {"checkpoint": None}), allow, path)
+    if model is None:
+        return params
+    return params | {"checkpoint": model_file.from_dict(model, allow, path)}
+
+
+def read(path: files.PathLike, allow: naming.Allowed = None) -> Saved:
     stored = files.read_json(path, FORMAT, FORMAT_VERSION)
     with files.damage_reported(path, "fit and save the model again"):
-        params, version = stored["params"], stored["format_version"]
-        if params["checkpoint"] is not None:
-            params["checkpoint"] = model_file.from_dict(params["checkpoint"])
+        params = admitted(stored["params"], allow, path)
+        version = stored["format_version"]
         fitted = {k: np.asarray(v, float) for k, v in stored["fitted"].items()}
         assert {"lengthscale", "amplitude"} <= fitted.keys()
         rows = unpack(stored["rows"]) if version > 2 else {k: stored[k] for k in "xy"}

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ppd_icl import limits, solvers
+from ppd_icl import limits, sharding, solvers
 from ppd_icl.bounds import MomentErrors
 from ppd_icl.distributions import Normal
 from ppd_icl.kernels import GP
@@ -89,7 +89,7 @@ class Fitted:
         x, [gp] = self.units.features(queries), self.gps
         found = self.prepared.answer(x, joint=True)
         assert found.factors is not None
-        with jax.enable_x64(True):
+        with sharding.float64_on_host():
             prior = np.asarray(_covariance(gp, x, x))
         left, right = (factor.astype(float) for factor in found.factors)
         with np.errstate(all="ignore"):  # A query with no answer is NaN already.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ppd_icl import kernels, limits
+from ppd_icl import kernels
 from ppd_icl.errors import require
 from ppd_icl.gp import fit as gp_fit
 from ppd_icl.likelihoods import survey
@@ -79,7 +79,6 @@ def extend(fitted: Fitted, data: Observed, options: Options) -> Fitted:
 
 
 def _check(data: Observed, options: Options) -> None:
-    limits.check_table(*data.x.shape)
     observed.check_use(data.columns, options)
     survey.check_labels(options.likelihood, data.y, data.rows)
     require(

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from ppd_icl import bins, likelihoods
+from ppd_icl import bins, likelihoods, sharding
 from ppd_icl.distributions import Mixture, Normal
 from ppd_icl.likelihoods.record import Likelihood
 from ppd_icl.options import Options
@@ -23,7 +23,7 @@ _average = jax.jit(Likelihood.predictive, static_argnums=0)
 
 def averaged(likelihood: Likelihood, f: Normal, noise: Any) -> Any:
     """`Likelihood.predictive` in float64, as NumPy arrays."""
-    with jax.enable_x64(True):
+    with sharding.float64_on_host():
         return jax.device_get(_average(likelihood, f, noise))
 
 
@@ -46,7 +46,7 @@ def _not_normal(
     f = Normal(f.mean[:, 0], f.variance[:, 0])
     distribution, binned = averaged(options.likelihood, f, noises[:, 0]), None
     if edges is not None:
-        with jax.enable_x64(True):
+        with sharding.float64_on_host():
             binned = jax.device_get(_integrate(distribution, edges))
     unbounded = np.full(len(answered), np.inf), np.zeros_like(answered)
     counts, converged = (found.depth, found.layers), found.settled & answered
@@ -77,7 +77,7 @@ def predictive(
         distribution = Mixture(np.tile(weights, (len(answered), 1)), parts)
     is_held = answered
     if edges is not None:
-        with jax.enable_x64(True):
+        with sharding.float64_on_host():
             distribution = jax.device_get(_bin_head(distribution, edges))
         is_held = answered & (distribution.outside <= OUTSIDE)
         answered = answered & (distribution.outside <= 0.5)

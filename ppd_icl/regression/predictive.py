@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from ppd_icl import sharding
 from ppd_icl.bins import Binned
 from ppd_icl.distributions import Normal
 from ppd_icl.errors import require, warn
@@ -30,7 +31,7 @@ def _call(distribution: Any, name: str, *arguments: Any) -> Any:
 def _member(distribution: Any, name: str, *arguments: Any) -> NDArray:
     if (stored := vars(distribution).get(name)) is not None:
         return stored
-    with jax.enable_x64(True):
+    with sharding.float64_on_host():
         return np.asarray(_call(distribution, name, *arguments))
 
 

@@ -136,8 +136,7 @@ def cross_validate(
         np.arange(len(labels)), labels, checked_columns(names, **columns), names
     )
     # Each fold is solved as the whole table would be, whatever rows it happens to get.
-    whole = model._options(len(labels), data.is_censored)
-    model._announce(whole.neighbors, len(labels))
+    whole = model._options_for((len(labels), 1), data.is_censored)
     model, parts = clone(model).set_params(neighbors=whole.neighbors), []
     splits = KFold(folds, shuffle=True, random_state=seed).split(labels)
     for split in tqdm.tqdm(splits, total=folds, unit="fold", disable=not progress):

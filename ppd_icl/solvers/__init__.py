@@ -85,7 +85,7 @@ class Prepared:
         earlier: "Prepared | None" = None,
     ) -> None:
         x, y, extra = context.x, context.y, context.extra
-        self.rows, self.mesh = len(y), sharding.mesh(jax.local_devices())
+        self.rows = len(y)
         self.least_bar: float | None = None
         if "error_bar" in extra and not options.approximates:
             self.least_bar = float(extra["error_bar"].min())
@@ -107,16 +107,17 @@ class Prepared:
                 len(y),
                 plan.options,
                 plan.dtype,
-                self.mesh,
+                sharding.local(plan.dtype),
                 self.least_bar or 0.0,
             )
             same = earlier.solver if earlier and earlier.plan.key == plan.key else None
             solver = plan.kind()
-            with jax.enable_x64(plan.dtype == np.float64):
+            with problem.working():
                 solver.prepare(problem, same)
             floor = np.nan_to_num(solver.floor, nan=np.inf)
             if least is None or floor <= least:
                 self.plan, self.solver, least = plan, solver, floor
+                self.mesh = problem.mesh
             if floor <= options.tolerance / 2:
                 break
 

@@ -25,7 +25,7 @@ DEEPEST = 412
 
 def built(problem: Problem) -> Transformer:
     options, [gp] = problem.options, problem.gps
-    with jax.enable_x64(True):
+    with sharding.float64_on_host():
         weights = jax.device_get(options.weights(gp, options.depth or DEEPEST))
     require(
         weights.is_cached and "unsettled" in weights.readout,

@@ -43,7 +43,7 @@ def _build(
 ) -> tuple[Transformer, Any]:
     """The weights, which read out f; and the parts that the audit takes on trust."""
     weights, model = build(gp, depth, rows=rows, span=span), newton_schulz(gp, 3)
-    trusted = [(w.answering, w.readout, w.scales) for w in (weights, model)]
+    trusted = [(w.answering, w.readout, w.finish, w.scales) for w in (weights, model)]
     readout = weights.readout | {"variance": weights.readout["variance"] | {"one": 0}}
     return dataclasses.replace(weights, readout=readout), trusted
 
@@ -99,11 +99,16 @@ class Cached(Solver):
         self.cache = _empty(weights, context, earlier.cache if is_kept else None)
         self.cache = _read(weights, context, self.cache, earlier.rows if is_kept else 0)
 
-        with jax.enable_x64(True):
-            true_gp, truth = problem.single(np.float64)
-            truth = dataclasses.replace(truth, mask=context.mask)
-            added = problem.added(problem.gps[0])
-            checked, worst = audit.measure(true_gp, truth, self.cache["z"], added)
+        with (precise := problem.in_float64()).working():
+            true_gp, truth = precise.single()
+            mask, z = jax.device_put(
+                (context.mask, self.cache["z"]), sharding.whole(precise.mesh)
+            )
+            truth, added = (
+                dataclasses.replace(truth, mask=mask),
+                problem.added(problem.gps[0]),
+            )
+            checked, worst = audit.measure(true_gp, truth, z, added)
         checked = sharding.replicate(checked, self.mesh)
         self.floor = 2 * worst  # Other queries can be harder than those tried.
         counts = weights.counts_after(spans=len(weights.spans(self.rows)))

@@ -45,7 +45,7 @@ def map_chunks(
 
     def run(chunk: NDArray) -> Any:
         padded = np.pad(chunk, ((0, size - len(chunk)), (0, 0)), "edge")
-        with jax.enable_x64(chunk.dtype == np.float64):  # It holds for one thread.
+        with sharding.working(chunk.dtype, mesh):
             return jax.device_get(function(sharding.scatter(gather(padded), mesh)))
 
     if len(chunks) == 1:  # A thread takes longer to start than one query to answer.

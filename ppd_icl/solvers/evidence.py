@@ -37,8 +37,8 @@ def shares(problem: Problem, evidence: Any = None) -> Shares:
     enters the errors, and never the weights.
     """
     limits.check_memory(problem.rows, 2 * 8 * len(problem.context.y) ** 2)
-    with jax.enable_x64(True):
-        gps, context = problem.placed(np.float64)
+    with (precise := problem.in_float64()).working():
+        gps, context = precise.placed()
         truth, slack = np.array([_exact(gp, context) for gp in gps]).T
     evidence = truth if evidence is None else np.asarray(evidence, float)
     if not np.isfinite(evidence).all():

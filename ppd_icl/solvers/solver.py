@@ -1,5 +1,6 @@
 """What answers queries. Everything here is in standard units."""
 
+import contextlib
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -31,20 +32,29 @@ class Problem(NamedTuple):
     mesh: Mesh
     least_bar: float = 0.0
 
-    def placed(self, dtype: Any = None) -> tuple[list[GP], Context]:
-        """The GPs and the rows on every device, by default in the working precision."""
+    def in_float64(self) -> "Problem":
+        """For a check on the answers. Under `precision=float32` the host does it."""
+        is_single = self.options.dtype == np.float32
+        mesh = sharding.host() if is_single else sharding.local(np.float64)
+        return self._replace(dtype=np.dtype(np.float64), mesh=mesh)
+
+    def working(self) -> contextlib.AbstractContextManager[None]:
+        return sharding.working(self.dtype, self.mesh)
+
+    def placed(self) -> tuple[list[GP], Context]:
+        """The GPs and the rows on every device, in the working precision."""
 
         def cast(a: Any) -> NDArray:
             a = np.asarray(a)
-            return a if a.dtype == bool else a.astype(dtype or self.dtype)
+            return a if a.dtype == bool else a.astype(self.dtype)
 
         return sharding.replicate(
             jax.tree.map(cast, (self.gps, self.context)), self.mesh
         )
 
-    def single(self, dtype: Any = None) -> tuple[GP, Context]:
+    def single(self) -> tuple[GP, Context]:
         """The one GP, and the rows with their labels scaled for any error bars."""
-        [gp], context = self.placed(dtype)
+        [gp], context = self.placed()
         return gp, error_bars.scaled(gp, context)[0]
 
     def added(self, gp: GP) -> Any:

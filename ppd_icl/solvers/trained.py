@@ -10,13 +10,12 @@ from jax import Array
 from ppd_icl.distributions import Normal
 from ppd_icl.gp import error_bars
 from ppd_icl.kernels import GP
-from ppd_icl.models import explicit
 from ppd_icl.models.model import Model
 from ppd_icl.options import Options
 from ppd_icl.solvers import passes
 from ppd_icl.solvers.solver import Problem, Solution, Solver
 from ppd_icl.tasks import Context
-from ppd_icl.transformer import shared
+from ppd_icl.transformer import head, shared
 from ppd_icl.transformer.weights import Transformer
 
 
@@ -31,7 +30,10 @@ def _rescaled(
     if error_bars.has_bars(gp):  # Their feature keeps its scale in every layer.
 
         def longer(path: tuple[Any, ...], weight: Array) -> Array:
-            if path[-1] != jax.tree_util.GetAttrKey("scales"):
+            name = getattr(path[-1], "name", None)
+            if name in ("K", "Q"):
+                return jnp.pad(weight, ((0, 0), (0, 1), (0, 1))).at[:, -1, -1].set(1)
+            if name != "scales":
                 return weight
             ones = jnp.ones((*weight.shape[:-1], 1), weight.dtype)
             return jnp.concatenate([weight, ones], -1)
@@ -59,7 +61,7 @@ def label_of(
     model: Model, gp: GP, context: Context, cache: Any, queries: Array
 ) -> Normal:
     weights, context, stretch, gain = _rescaled(model, gp, context)
-    label = explicit.label(model, weights, context, queries * stretch, cache)
+    label = head.moments(shared.forward(weights, context, queries * stretch, cache))
     return Normal(label.mean / gain, label.variance / gain**2)
 
 

@@ -2,16 +2,20 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
+import flax.linen as nn
 import numpy as np
+import optax
 
 from ppd_icl import likelihoods, naming
-from ppd_icl.errors import require, require_choice
-from ppd_icl.gp import priors
+from ppd_icl.errors import InputError, require, require_choice
+from ppd_icl.gp import priors, simulators
 from ppd_icl.gp.priors import TaskDistribution
 from ppd_icl.likelihoods.record import Likelihood
 from ppd_icl.models.architecture import STARTS, Architecture
+from ppd_icl.training import codecs
 from ppd_icl.training.losses import LOSSES
 
 # The published learning rate and steps, by (is BLR, is theory).
@@ -30,23 +34,27 @@ class Config:
     Attributes:
       n_min, n_max, n_law: the context size is `uniform` or `log_uniform` on this
         range. The second gives small contexts their share of a wide range.
+      loss: a name, or a function `(output, task) -> [q]` of one task. `output` has
+        `binned` and `continuous`.
       batch: tasks in a step.
       queries: queries in a task.
+      optimizer: any of optax, with its own learning rate. By default Adam.
     """
 
     architecture: Architecture
     n_min: int
     n_max: int
     n_law: str
-    loss: str
+    loss: str | Callable[..., Any]
     steps: int
     batch: int
     queries: int
     learning_rate: float
     seed: int
+    optimizer: optax.GradientTransformation | None = None
 
     def __post_init__(self) -> None:
-        require_choice("loss", self.loss, LOSSES)
+        naming.resolve(self.loss, LOSSES, "loss")
         require_choice("n_law", self.n_law, ("uniform", "log_uniform"))
         for name in ("n_min", "steps", "batch", "queries", "learning_rate"):
             value = getattr(self, name)
@@ -59,14 +67,28 @@ class Config:
         architecture, family = self.architecture, self.architecture.family
         construction = family.construction
         require(
+            self.optimizer is None
+            or isinstance(self.optimizer, optax.GradientTransformation),
+            "the optimizer is not optax's; give one such as `optax.adamw(1e-3)`",
+        )
+        require(
+            self.optimizer is None or not architecture.is_fixed,
+            "a fixed model has nothing to optimise; leave the optimizer out",
+        )
+        require(
+            not isinstance(architecture.construction, naming.StandIn),
+            "this model was loaded without its construction; configure a run with that",
+        )
+        require(
             architecture.is_fixed or not construction or construction.trainable,
             "this construction has no reliable gradients; use parameterization=fixed, "
             "or train momentum",
         )
         require(
-            architecture.tasks.has_closed_form or self.loss == "sampled_bin",
+            self.loss not in ("exact_bins", "kl", "pinsker")
+            or architecture.tasks.has_truth(self.n_min, self.n_max),
             f"the {self.loss} loss needs the true PPD, and this prior has no closed "
-            "form; use loss=sampled_bin",
+            "form at these sizes; use loss=sampled_bin",
         )
         require(
             self.loss != "kl" or family.is_normal,
@@ -99,6 +121,8 @@ def _preset(
         steps, rate = family.schedule or (20_000, 5e-3)
     elif kind == "theory" or not architecture.normalize:
         rate /= 2
+    if architecture.tasks.simulator:  # Its queries may all share one draw of f.
+        return "sampled_bin", steps, 32, 16, rate
     if not architecture.tasks.has_closed_form:  # Sampled labels are noisy.
         return "sampled_bin", steps, 4, 64, rate
     return "kl" if family.is_normal else "exact_bins", steps, 4, 30, rate
@@ -109,12 +133,28 @@ def _take(cls: type, settings: dict[str, Any]) -> dict[str, Any]:
     return {name: settings.pop(name) for name in names if name in settings}
 
 
+def _with_defaults(name: str) -> nn.Module:
+    try:
+        return codecs.module_class(name)()
+    except TypeError:
+        raise InputError(
+            f"the module {name} needs arguments; name an instance of it, or give its "
+            "fields defaults"
+        ) from None
+
+
 def take_architecture(settings: dict[str, Any]) -> Architecture:
     """Removes the prior's and the architecture's from flat settings."""
     if settings.get("lengthscale") is not None:
         settings["lengthscale"] = tuple(map(float, np.ravel(settings["lengthscale"])))
     if isinstance(settings.get("likelihood"), dict):
         settings["likelihood"] = likelihoods.get(settings["likelihood"])
+    if isinstance(module := settings.get("module"), dict):
+        settings["module"] = codecs.decode(module)
+    elif isinstance(module, str):
+        found = naming.resolve(module, {}, "module")
+        is_instance = isinstance(found, nn.Module)
+        settings["module"] = found if is_instance else _with_defaults(module)
     settings.setdefault("tasks", TaskDistribution(**_take(TaskDistribution, settings)))
     return Architecture(**_take(Architecture, settings))
 
@@ -128,7 +168,15 @@ def configure(preset: str = "fast", **settings: Any) -> Config:
     settings = {name: value for name, value in settings.items() if value is not None}
     settings.setdefault("start", preset)
     architecture = take_architecture(settings)
-    config = Config(architecture, 64, 128, "uniform", *_preset(preset, architecture), 0)
+    require(
+        not {"optimizer", "learning_rate"} <= set(settings),
+        "an optimizer has its own learning rate; leave learning_rate out",
+    )
+    simulator = architecture.tasks.simulator
+    rows = simulators.fixed_rows(simulator) if simulator else None
+    n_min, n_max = (rows, rows) if rows else (64, 128)
+    schedule = _preset(preset, architecture)
+    config = Config(architecture, n_min, n_max, "uniform", *schedule, seed=0)
     config = dataclasses.replace(config, **_take(Config, settings))
     require(not settings, f"unknown settings {sorted(settings)}; check their spelling")
     return config
@@ -137,6 +185,13 @@ def configure(preset: str = "fast", **settings: Any) -> Config:
 def _plain(value: Any) -> Any:
     if isinstance(value, Likelihood):
         return likelihoods.stored(value)
+    if isinstance(value, optax.GradientTransformation):
+        return "the user's own"
+    if isinstance(value, nn.Module):
+        try:
+            return codecs.encode(value)
+        except InputError:  # It still trains and resumes, from the object itself.
+            return {"module": f"<unsaved>:{type(value).__qualname__}", "fields": {}}
     if callable(value):
         return naming.name_of(value)
     return list(value) if isinstance(value, tuple) else value
@@ -149,7 +204,5 @@ def flatten_architecture(architecture: Architecture) -> dict[str, Any]:
 
 def flatten(config: Config) -> dict[str, Any]:
     """The settings that `configure` turns back into this config, fit for JSON."""
-    run = {
-        name: value for name, value in vars(config).items() if name != "architecture"
-    }
+    run = {k: _plain(v) for k, v in vars(config).items() if k != "architecture"}
     return flatten_architecture(config.architecture) | run

@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
-from pathlib import Path
+import logging
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,81 +12,21 @@ import pandas as pd
 import tqdm
 from jax.sharding import Mesh
 
-from ppd_icl import files, sharding
-from ppd_icl.errors import DivergenceError, require
+from ppd_icl import files, limits, sharding
+from ppd_icl.errors import DivergenceError, InputError, require
 from ppd_icl.models import model as models
+from ppd_icl.models import network
 from ppd_icl.models.model import Model
 from ppd_icl.training import config as configs
+from ppd_icl.training import history, preemption
 from ppd_icl.training import step as steps
-from ppd_icl.training.step import TrainState
 
 # Reading a loss makes the host wait for the devices, so it is not done every step.
 _STEPS_PER_READ = 10
 
-_NO_REPORTS = np.zeros((0, 2), np.float32)
+Callback = Callable[[int, Model, float], Mapping[str, float] | None]
 
-Saver = Callable[[TrainState, np.ndarray], None]
-
-
-def _history(config: configs.Config, reports: np.ndarray) -> pd.DataFrame:
-    table = pd.DataFrame(reports, columns=["loss", "gradient_norm"])
-    table["learning_rate"] = steps.learning_rates(config)[: len(table)]
-    return table.set_axis(pd.RangeIndex(1, len(table) + 1, name="step"))
-
-
-def _start(config: configs.Config) -> tuple[TrainState, np.ndarray]:
-    model = untrained(config)
-    return TrainState(model, steps.adam_state(model.params)), _NO_REPORTS
-
-
-def _resume(config: configs.Config, workdir: Path) -> tuple[TrainState, np.ndarray]:
-    """The last checkpoint's state and reports, or a fresh start."""
-    from ppd_icl.training import checkpoints  # Orbax is slow to import.
-
-    if checkpoints.latest_step(workdir) is None:
-        return _start(config)
-    _, settings, stored = checkpoints.load(workdir)
-    # Version 1 had normal noise only, and did not say so.
-    settings = {"likelihood": "normal", "df": None, "detection_limit": None} | settings
-    changed = [
-        f"{name} was {settings[name]} and is now {value}"
-        for name, value in configs.flatten(config).items()
-        if settings.get(name, value) != value
-    ]
-    require(
-        not changed,
-        f"{workdir} holds another run ({'; '.join(changed)}); "
-        "restore those settings or use a new workdir",
-    )
-    model = Model(config.architecture, stored.get("params", {}), stored["constants"])
-    adam = steps.adam_state(model.params)._replace(**stored["adam"])
-    return TrainState(model, adam), stored.get("reports", _NO_REPORTS)
-
-
-@contextlib.contextmanager
-def _saver(config: configs.Config, workdir: Path | None) -> Iterator[Saver]:
-    if workdir is None:
-        yield lambda state, reports: None
-        return
-    from ppd_icl.training import checkpoints
-
-    def save(state: TrainState, reports: np.ndarray) -> None:
-        content: dict[str, Any] = {
-            "params": state.model.params,
-            "constants": state.model.constants,
-            "adam": state.adam._asdict(),
-            "reports": reports,
-        }
-        if len(reports) not in manager.all_steps():
-            settings = configs.flatten(config)
-            checkpoint = checkpoints.Checkpoint(len(reports), settings, content)
-            checkpoints.save(manager, checkpoint)
-        if jax.process_index() == 0:
-            history = _history(config, reports)
-            files.write_text(workdir / "metrics.csv", history.to_csv())
-
-    with checkpoints.writer(workdir) as manager:
-        yield save
+logger = logging.getLogger("ppd_icl")
 
 
 def untrained(config: configs.Config) -> Model:
@@ -96,10 +36,78 @@ def untrained(config: configs.Config) -> Model:
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """A trained model, and each step's `loss`, `gradient_norm` and `learning_rate`."""
+    """A trained model, and each step's `loss`, `gradient_norm` and `learning_rate`.
+
+    The history also has what a callback returned. An optimizer of your own keeps its
+    learning rate to itself.
+    """
 
     model: Model
     history: pd.DataFrame
+
+
+def _with_params(model: Model, params: Any) -> Model:
+    def named(tree: Any) -> dict[str, Any]:
+        pairs = jax.tree.leaves_with_path(tree)
+        return {
+            jax.tree_util.keystr(path, simple=True, separator="."): a
+            for path, a in pairs
+        }
+
+    own, given = named(model.params), named(params)
+    for name in sorted(own.keys() | given.keys()):
+        shapes = [np.shape(d[name]) if name in d else "nothing" for d in (given, own)]
+        require(
+            shapes[0] == shapes[1],
+            f"params has {shapes[0]} at {name}, and the model {shapes[1]}; give a tree "
+            "like `untrained(config).params`",
+        )
+    leaves = (np.asarray(given[name], leaf.dtype) for name, leaf in own.items())
+    params = jax.tree.unflatten(jax.tree.structure(model.params), leaves)
+    return dataclasses.replace(model, params=params)
+
+
+def _start(config: configs.Config, params: Any, mesh: Mesh) -> steps.TrainState:
+    architecture = config.architecture
+    if architecture.module is None or not architecture.tasks.simulator:
+        limits.check_training(config.n_max, config.batch, mesh)
+    model = untrained(config)
+    if architecture.module is not None and config.n_min < config.n_max:
+        network.require_masked(model, config.n_max)
+    return steps.start(config, model if params is None else _with_params(model, params))
+
+
+def _row(
+    config: configs.Config, report: Any, step: int, workdir: Any
+) -> dict[str, Any]:
+    loss, norm = np.asarray(report)
+    if not np.isfinite([loss, norm]).all():
+        kept = f", and the last good checkpoint is kept in {workdir}" if workdir else ""
+        raise DivergenceError(
+            f"the loss or its gradient is not finite at step {step + 1}{kept}; lower "
+            "the learning rate or the step, or normalise"
+        )
+    rate = (
+        {}
+        if config.optimizer
+        else {"learning_rate": steps.learning_rates(config)[step]}
+    )
+    return {"loss": loss, "gradient_norm": norm} | rate
+
+
+def _call(callback: Callback, model: Model, rows: history.Rows) -> bool:
+    """Adds its metrics to the last row. Returns whether it ends the run."""
+    try:
+        found = callback(len(rows), jax.device_get(model), float(rows[-1]["loss"]))
+    except StopIteration:
+        return True
+    try:
+        rows[-1] |= {str(name): float(value) for name, value in (found or {}).items()}
+    except (AttributeError, TypeError, ValueError):
+        raise InputError(
+            "the callback's result cannot be recorded; return None, or numbers by name"
+        ) from None
+    return False
 
 
 def train(
@@ -109,57 +117,84 @@ def train(
     mesh: Mesh | None = None,
     checkpoint_every: int = 200,
     progress: bool = False,
+    params: Any = None,
+    callback: Callback | None = None,
+    tensorboard: bool = False,
 ) -> Run:
     """Trains a model, or goes on from the last checkpoint in `workdir`.
 
+    A config with more `steps` extends the run. With a workdir, SIGTERM saves a
+    checkpoint and raises `SystemExit`.
+
     Args:
-      workdir: gets the checkpoints and `metrics.csv`. None writes nothing.
+      config: from `configure`, which takes your own module, prior, loss and optimizer.
+      workdir: gets the checkpoints and `metrics.csv`. It may be `gs://…`. None writes
+        nothing.
       mesh: the devices to split each batch over; all of them by default.
+      checkpoint_every: steps between checkpoints.
+      progress: show a bar.
+      params: to start from, in place of `untrained(config).params`.
+      callback: `(step, model, loss)`, after each step, which counts from 1. It may
+        return numbers by name for the history, or raise `StopIteration` to end the run.
+      tensorboard: also write the history to WORKDIR/tensorboard.
 
     Raises:
       DivergenceError: a loss or a gradient is not finite. Nothing from that step
         or after it is saved.
     """
-    mesh, folder = mesh or sharding.mesh(), Path(workdir) if workdir else None
-    require(
-        config.batch % mesh.size == 0,
-        f"{mesh.size} devices do not divide a batch of {config.batch}; "
-        f"use a multiple of {mesh.size}",
-    )
+    mesh, path = mesh or sharding.mesh(), files.at(workdir) if workdir else None
     require(checkpoint_every >= 1, "checkpoint_every must be at least 1")
     require(
-        folder is None or folder.is_dir() or not folder.exists(),
-        f"the workdir {folder} is a file; give a folder",
+        path is None or path.is_dir() or not path.exists(),
+        f"the workdir {path} is a file; give a folder",
     )
-    state, reports = _resume(config, folder) if folder else _start(config)
-    state = sharding.replicate(state, mesh)
+    if tensorboard:
+        require(path, "TensorBoard reads from a folder; give a workdir")
+        history.require_tensorboard()
+    state, folder = _start(config, params, mesh), None
+    rows: history.Rows = []
+    if path:
+        from ppd_icl.training.workdir import Workdir  # Orbax is slow to import.
+
+        folder = Workdir(path, config, state, params is not None, tensorboard)
+        state, rows = folder.resume()
+    state, pending = sharding.replicate(state, mesh), []
 
     silent = not progress or jax.process_index() > 0
-    bar = tqdm.tqdm(
-        total=config.steps, initial=len(reports), unit="step", disable=silent
+    bar = tqdm.tqdm(total=config.steps, initial=len(rows), unit="step", disable=silent)
+    watch = (
+        preemption.watched() if folder else contextlib.nullcontext(lambda step: False)
     )
-    with bar, _saver(config, folder) as save:
-        save(state, reports)
-        while (done := len(reports)) < config.steps:
-            due = min(config.steps, (done // checkpoint_every + 1) * checkpoint_every)
-            pending = []
-            for step in range(done, min(due, done + _STEPS_PER_READ)):
-                state, report = steps.advance(state, config, step, mesh)
-                pending.append(report)
-            reports = np.vstack([reports, *map(np.asarray, pending)])
-            _require_finite(reports, done, folder)
-            bar.set_postfix(loss=f"{reports[-50:, 0].mean():.4g}", refresh=False)
+    with watch as is_asked_to_leave, bar:
+        if folder:
+            folder.save(state, rows)
+        for step in range(len(rows), config.steps):
+            state, report = steps.advance(state, config, step, mesh)
+            pending.append(report)
+            is_leaving = is_asked_to_leave(step)
+            is_due = (
+                is_leaving
+                or step + 1 == config.steps
+                or (step + 1) % checkpoint_every == 0
+            )
+            if not (is_due or callback or len(pending) == _STEPS_PER_READ):
+                continue
+            rows += [_row(config, r, i, path) for i, r in enumerate(pending, len(rows))]
+            bar.set_postfix(
+                loss=f"{np.mean([r['loss'] for r in rows[-50:]]):.4g}", refresh=False
+            )
             bar.update(len(pending))
-            if len(reports) == due:
-                save(state, reports)
-    return Run(jax.device_get(state.model), _history(config, reports))
-
-
-def _require_finite(reports: np.ndarray, first: int, workdir: Path | None) -> None:
-    bad = np.flatnonzero(~np.isfinite(reports[first:]).all(1))
-    if bad.size:
-        kept = f", and the last good checkpoint is kept in {workdir}" if workdir else ""
-        raise DivergenceError(
-            f"the loss or its gradient is not finite at step {first + bad[0] + 1}"
-            f"{kept}; lower the learning rate or the step, or normalise"
-        )
+            pending = []
+            is_ended = callback is not None and _call(callback, state.model, rows)
+            if folder and (is_due or is_ended):
+                folder.save(state, rows)
+            if is_leaving:
+                bar.close()
+                logger.warning(
+                    f"stopped by SIGTERM after step {step + 1}, which is saved in "
+                    f"{path}; run it again to go on"
+                )
+                raise SystemExit(preemption.EXIT_STATUS)
+            if is_ended:
+                break
+    return Run(jax.device_get(state.model), history.table(rows))

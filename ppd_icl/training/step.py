@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,8 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
 
-from ppd_icl import sharding
+from ppd_icl import naming, sharding
+from ppd_icl.errors import one_line_for
 from ppd_icl.gp import priors
 from ppd_icl.models import model as models
 from ppd_icl.models.model import Model
@@ -31,11 +32,27 @@ _CLIP, _ADAM = optax.clip_by_global_norm(1.0), optax.scale_by_adam()
 
 class TrainState(NamedTuple):
     model: Model
-    adam: optax.ScaleByAdamState
+    optimizer: optax.OptState
 
 
-def adam_state(params: optax.Params) -> optax.ScaleByAdamState:
-    return _ADAM.init(np.zeros(optax.tree.size(params), np.float32))
+def _flat_adam(
+    gradient: Any, state: Any, params: Any = None, *, rate: Any, **unused: Any
+) -> tuple[Any, Any]:
+    """As one vector: hundreds of tiny leaves would be slow to compile."""
+    gradient, unravel = ravel_pytree(gradient)
+    clipped, _ = _CLIP.update(gradient, optax.EmptyState())
+    direction, state = _ADAM.update(clipped, state)
+    return unravel(-rate * direction), state
+
+
+_DEFAULT = optax.GradientTransformationExtraArgs(
+    lambda params: _ADAM.init(np.zeros(optax.tree.size(params), np.float32)),
+    _flat_adam,  # type: ignore[arg-type]
+)
+
+
+def start(config: Config, model: Model) -> TrainState:
+    return TrainState(model, (config.optimizer or _DEFAULT).init(model.params))
 
 
 @functools.lru_cache(maxsize=4)
@@ -68,7 +85,9 @@ def context_sizes(config: Config, step: int) -> tuple[np.ndarray, int]:
     return n.astype(np.int32), int(size)
 
 
-@functools.partial(jax.jit, static_argnames=("tasks", "size", "queries", "mesh"))
+@functools.partial(
+    jax.jit, static_argnames=("tasks", "size", "queries", "mesh", "is_whole")
+)
 def draw_batch(
     tasks: priors.TaskDistribution,
     seed: Array,
@@ -77,49 +96,72 @@ def draw_batch(
     size: int,
     queries: int,
     mesh: Mesh,
+    is_whole: bool = False,
 ) -> Task:
-    """One task for each entry of n, each drawn on the device that will use it."""
+    """One task for each entry of n, each drawn on the device that will use it.
+
+    Devices that are left over repeat the first tasks, so any number of them gives
+    the same run.
+    """
     key = jax.random.fold_in(priors.stream(seed, priors.TRAINING), step)
-    keys, n = sharding.split((jax.random.split(key, len(n)), n), mesh)
-    batch = jax.vmap(lambda key, n: tasks.sample(key, size, queries, n))(keys, n)
-    return sharding.split(batch, mesh)
+    keys, n = sharding.repeated((jax.random.split(key, len(n)), n), mesh)
+
+    def draw(key: Array, n: Array) -> Task:
+        return tasks.sample(key, size, queries, None if is_whole else n)
+
+    return sharding.split(jax.vmap(draw)(*sharding.split((keys, n), mesh)), mesh)
 
 
-def batch_loss(model: Model, batch: Task, loss: str, remat: bool = False) -> Array:
-    def task_loss(task: Task) -> Array:
-        output = models.predict(model, task.context, task.queries, remat)
-        return LOSSES[loss](output, task)
-
-    return jnp.mean(jax.vmap(task_loss)(batch))
+def task_loss(model: Model, task: Task, loss: Any, remat: bool = False) -> Array:
+    output = models.predict(model, task.context, task.queries, remat)
+    with one_line_for("the loss", "write it in JAX, as (output, task) -> [q]"):
+        return jnp.mean(naming.resolve(loss, LOSSES, "loss")(output, task))
 
 
-@functools.partial(jax.jit, static_argnames=("loss", "mesh"))
+def batch_loss(
+    model: Model, batch: Task, loss: Any, remat: bool = False, count: int | None = None
+) -> Array:
+    """The mean over the first `count` tasks, or over all."""
+    losses = jax.vmap(lambda task: task_loss(model, task, loss, remat))(batch)
+    return jnp.mean(losses[:count])
+
+
+@functools.partial(jax.jit, static_argnames=("loss", "mesh", "count"))
 def loss_and_gradient(
-    model: Model, batch: Task, loss: str, mesh: Mesh
+    model: Model, batch: Task, loss: Any, mesh: Mesh, count: int
 ) -> tuple[Array, optax.Params]:
     tasks, size = batch.context.y.shape
     stored = 4 * tasks // mesh.size * model.architecture.depth * size**2
     remat = model.architecture.parameterization == "learnable" and stored > REMAT_BYTES
 
     def objective(params: optax.Params) -> Array:
-        return batch_loss(dataclasses.replace(model, params=params), batch, loss, remat)
+        moved = dataclasses.replace(model, params=params)
+        return batch_loss(moved, batch, loss, remat, count)
 
     result = jax.value_and_grad(objective)(model.params)
     return jax.lax.with_sharding_constraint(result, sharding.whole(mesh))
 
 
-@jax.jit
-def _descend(
-    state: TrainState, loss: Array, gradient: optax.Params, rate: Array
+@functools.partial(jax.jit, static_argnames="optimizer")
+def descend(
+    optimizer: Any, state: TrainState, loss: Array, gradient: optax.Params, rate: Any
 ) -> tuple[TrainState, Array]:
-    # As one vector: hundreds of tiny leaves would be slow to compile.
-    gradient, _ = ravel_pytree(gradient)
-    params, unravel = ravel_pytree(state.model.params)
-    direction, adam = _ADAM.update(
-        _CLIP.update(gradient, optax.EmptyState())[0], state.adam
-    )
-    model = dataclasses.replace(state.model, params=unravel(params - rate * direction))
-    return TrainState(model, adam), jnp.stack([loss, optax.tree.norm(gradient)])
+    update = optax.with_extra_args_support(optimizer or _DEFAULT).update
+    with one_line_for(
+        "the optimizer", "use one that needs only gradients and the loss"
+    ):
+        updates, inner = update(
+            gradient, state.optimizer, state.model.params, value=loss, rate=rate
+        )
+    params = optax.apply_updates(state.model.params, updates)
+    norm = jnp.linalg.norm(ravel_pytree(gradient)[0])
+    model = dataclasses.replace(state.model, params=params)
+    return TrainState(model, inner), jnp.stack([loss, norm])
+
+
+def is_whole(config: Config) -> bool:
+    """Whether a simulator's tasks go uncut, and so keep any truth."""
+    return bool(config.architecture.tasks.simulator) and config.n_min == config.n_max
 
 
 def advance(
@@ -131,7 +173,7 @@ def advance(
     is reused where the others change: over depths, seeds and context sizes.
     """
     n, size = context_sizes(config, step)
-    tasks = config.architecture.tasks
-    batch = draw_batch(tasks, config.seed, step, n, size, config.queries, mesh)
-    loss, gradient = loss_and_gradient(state.model, batch, config.loss, mesh)
-    return _descend(state, loss, gradient, learning_rates(config)[step])
+    shape = size, config.queries, mesh, is_whole(config)
+    batch = draw_batch(config.architecture.tasks, config.seed, step, n, *shape)
+    found = loss_and_gradient(state.model, batch, config.loss, mesh, config.batch)
+    return descend(config.optimizer, state, *found, learning_rates(config)[step])

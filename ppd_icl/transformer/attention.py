@@ -28,11 +28,13 @@ class Pattern(NamedTuple):
       factors: their product is the [n, n] pattern among the context tokens.
       cross: between each query and the context, [q, n].
       own: of each query with itself, [q, 1].
+      back: where K ≠ Q, the scores with which the context attends to each query.
     """
 
     factors: tuple[Array, ...]
     cross: Array
     own: Array
+    back: Array | None = None
 
 
 def context_factors(kernel: Kernel, scales: Array, x: Array) -> tuple[Array, ...]:
@@ -55,6 +57,20 @@ def pattern(
         kernel(queries, x * scales[None]),
         kernels.diagonal(kernel, queries)[:, None],
     )
+
+
+def own_pattern(
+    head: w.Head, weights: w.Transformer, x: Array, queries: Array
+) -> Pattern:
+    """For a head that does not share the transformer's."""
+    kernel, (K, Q) = weights.kernel, head.maps(weights.scales)
+    if K is Q and K.ndim == 1:
+        return pattern(kernel, K, x, queries)
+    (k, k_query), (q, q_query) = (
+        (w.project(M, x), w.project(M, queries)) for M in (K, Q)
+    )
+    own = kernels.diagonal(kernel, q_query, k_query)[:, None]
+    return Pattern((kernel(k, q),), kernel(q_query, k), own, kernel(k_query, q))
 
 
 def read(row: w.Row, channels: dict[str, Array]) -> Array:
@@ -95,8 +111,9 @@ def _kernel_sums(
         ]
     if keys != "context":
         values = [read(row, state.query) for row in rows]
+        back = scores.cross if scores.back is None else scores.back
         sums = [
-            (on_context + scores.cross * value, on_query + scores.own * value)
+            (on_context + back * value, on_query + scores.own * value)
             for (on_context, on_query), value in zip(sums, values, strict=True)
         ]
     return sums
@@ -128,7 +145,7 @@ def _sums(
         used = scores
         if absolute:
             full = matmul(*used.factors) if len(used.factors) > 1 else used.factors[0]
-            used = Pattern((abs(full),), abs(used.cross), abs(used.own))
+            used = jax.tree.map(abs, used._replace(factors=(full,)))
         return _kernel_sums(rows, head.keys, used, state, context)
 
     values, mass = list(head.value.values()), [head.mass] if head.mass else []

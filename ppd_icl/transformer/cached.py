@@ -164,6 +164,5 @@ def answer(
         for k, r in weights.readout.items()
     }
     z = {name: a[:, : len(context.y)] for name, a in tokens.z.items()}
-    return w.Output(
-        readout, w.State({}, z), jnp.full(q, cache.get(STEPS, 0), jnp.int32)
-    )
+    steps = jnp.full(q, cache.get(STEPS, 0), jnp.int32)
+    return w.Output(weights.finished(readout), w.State({}, z), steps)

@@ -108,9 +108,25 @@ def _check_channels(weights: Transformer) -> None:
     )
 
 
+def _check_maps(weights: Transformer) -> None:
+    for head in weights.heads():
+        shapes = [jnp.shape(M)[1:] for M in (head.K, head.Q) if M is not None]
+        require(
+            not shapes or not head.score,
+            "K and Q belong to kernel attention; leave them out beside a `score`",
+        )
+        require(
+            all(len(shape) == 2 for shape in shapes)
+            and len(set(shapes)) <= 1
+            and (len(shapes) != 1 or shapes[0][0] == shapes[0][1]),
+            f"K and Q have the shapes {shapes}; give both as [r, d], or one as [d, d]",
+        )
+
+
 def checked(weights: Transformer, dtype: Any) -> Transformer:
     """The weights in the data's precision, once their structure is checked."""
     _check_channels(weights)
+    _check_maps(weights)
     if weights.is_cached:
         _check_cached(weights)
     else:

@@ -11,12 +11,20 @@ from flax import struct
 from jax import Array
 
 from ppd_icl.errors import require
-from ppd_icl.transformer.weights import Head, Layer, Matrix, Row, Transformer, static
+from ppd_icl.transformer.weights import (
+    Head,
+    Layer,
+    Matrix,
+    Row,
+    Transformer,
+    project,
+    static,
+)
 
 
 @struct.dataclass
 class DenseHead:
-    """With D coordinates: K and Q are [d, D]; V, S, Γ are [D, D]; c, u are [D].
+    """With D coordinates: K and Q are [r, D]; V, S, Γ are [D, D]; c, u are [D].
 
     Under linear attention K is the [1, D] row that picks the score, and Q is None; or
     the head `is_dot`, and scores ⟨Q z_j, K z_i⟩. The gate is `Gamma @ z + ungated`,
@@ -109,12 +117,12 @@ def densify(
         return jnp.asarray(np.vstack([picks[name] for name in names]), dtype)
 
     def dense_head(head: Head) -> DenseHead:
-        scales = weights.scales if head.scales is None else head.scales
-        features = jnp.eye(d, size, dtype=dtype) * scales[:, None]
+        features = jnp.eye(size, d, dtype=dtype)
+        K, Q = (project(M, features).T for M in head.maps(weights.scales))
         is_dot = isinstance(head.score, tuple)
         return DenseHead(
-            K=picked(head.pair[1]) if head.score else features,
-            Q=picked(head.pair[0]) if is_dot else None if head.score else features,
+            K=picked(head.pair[1]) if head.score else K,
+            Q=picked(head.pair[0]) if is_dot else None if head.score else Q,
             V=matrix(head.value),
             S=matrix(head.skip),
             Gamma=matrix(head.gate),
@@ -140,7 +148,7 @@ def densify(
 def export(
     weights: Transformer, d: int | None = None, n: int | None = None
 ) -> list[DenseLayer]:
-    """Every layer, in the order in which it runs.
+    """Every layer, in the order in which it runs. `ppd_icl.export` adds the head.
 
     Args:
       d: the number of features. It is needed only if they share one scale.

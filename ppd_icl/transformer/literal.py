@@ -19,7 +19,7 @@ from ppd_icl.transformer import checks, dense
 from ppd_icl.transformer import weights as w
 
 
-def _groups(real: Array, start: int, stop: int) -> dict[str, Array]:
+def token_groups(real: Array, start: int, stop: int) -> dict[str, Array]:
     """Which of the n + 1 tokens are in each group, with these rows as the context.
 
     `self` differs from token to token, and so has a row for each.
@@ -55,6 +55,18 @@ def _attend(
     if head.root:
         denominator = jnp.sqrt(denominator)
     return (matmul(z, head.Gamma.T) + head.ungated[None]) * (numerator / denominator)
+
+
+def apply_layer(
+    layer: dense.DenseLayer, kernel: Kernel, z: Array, groups: dict[str, Array]
+) -> Array:
+    """The tokens z, [n + 1, D], after one layer."""
+    terms = [_attend(head, kernel, z, groups) for head in layer.heads]
+    z = sum(terms, matmul(z, layer.R.T))
+    if sub := layer.feed_forward:
+        added = jax.vmap(sub.function, (None, 0))(sub.params, matmul(z, sub.Read.T))
+        z += matmul(added.astype(z.dtype), sub.Write.T)
+    return z
 
 
 def _channels(weights: w.Transformer, z: Array, d: int) -> dict[str, Array]:
@@ -100,16 +112,7 @@ def _run(
         seen = []
         for layer in layers:
             matrices = dense.densify(layer, weights, d, n)
-            terms = [
-                _attend(head, weights.kernel, z, groups) for head in matrices.heads
-            ]
-            new = sum(terms, matmul(z, matrices.R.T))
-            if sub := matrices.feed_forward:
-                each = jax.vmap(sub.function, (None, 0))
-                new += matmul(
-                    each(sub.params, matmul(new, sub.Read.T)).astype(z.dtype),
-                    sub.Write.T,
-                )
+            new = apply_layer(matrices, weights.kernel, z, groups)
             z = jnp.where(groups[on][:, None], new, z)
             seen.append(z)
         return z, jnp.stack(seen)
@@ -129,7 +132,7 @@ def _run(
     history, steps = [z[None]], jnp.int32(0)
     turns = [(block, rows) for rows in weights.spans(n) for block in weights.reading]
     for block, rows in turns + [(block, (0, n)) for block in weights.answering]:
-        advance = functools.partial(step, block.on, _groups(real, *rows))
+        advance = functools.partial(step, block.on, token_groups(real, *rows))
         if block.until:
             z, steps = loop(block, advance, z)
         else:
@@ -157,7 +160,8 @@ def forward(weights: w.Transformer, context: Context, queries: Array) -> w.Outpu
         for name, row in weights.readout.items()
     }
     state = jax.vmap(lambda tokens: _state(weights, tokens, d))(z)
-    return w.Output(readout, jax.tree.map(lambda a: a[:, 0], state), steps)
+    state = jax.tree.map(lambda a: a[:, 0], state)
+    return w.Output(weights.finished(readout), state, steps)
 
 
 @jax.jit

@@ -81,8 +81,9 @@ def _run(
 ) -> tuple[w.Output, list[Any]]:
     context, q = context.cleaned(queries), len(queries)
     weights = checks.checked(weights, context.x.dtype)
-    build = functools.partial(attention.pattern, weights.kernel)
-    tied = build(weights.scales, context.x, queries, factors)
+    tied = attention.pattern(
+        weights.kernel, weights.scales, context.x, queries, factors
+    )
 
     def step(
         state: w.State, layers: tuple[w.Layer, ...], rows: Array | None = None
@@ -92,7 +93,9 @@ def _run(
         common = tied._replace(cross=cross, own=own)
         for layer in layers:
             scores = [
-                common if h.scales is None else build(h.scales, context.x, points)
+                common
+                if h.shares_pattern
+                else attention.own_pattern(h, weights, context.x, points)
                 for h in layer.heads
             ]
             state = attention.apply_layer(layer, scores, state, context)
@@ -119,7 +122,7 @@ def _run(
         name: jnp.broadcast_to(attention.read(row, state.query)[:, 0], (q,))
         for name, row in weights.readout.items()
     }
-    return w.Output(readout, state, steps), history
+    return w.Output(weights.finished(readout), state, steps), history
 
 
 @jax.jit

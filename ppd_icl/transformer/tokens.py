@@ -55,8 +55,8 @@ def _pattern(
         b = full(keys.z[head.pair[1]], len(keys.x))
         scores = matmul(full(a, len(a), b.shape[1]), full(b, len(b), a.shape[1]).T)
     else:
-        scales = (weights.scales if head.scales is None else head.scales)[None]
-        scores = weights.kernel(tokens.x * scales, keys.x * scales)
+        K, Q = head.maps(weights.scales)
+        scores = weights.kernel(w.project(Q, tokens.x), w.project(K, keys.x))
     return jnp.where(keys.real[None], scores, 0)
 
 
@@ -82,8 +82,8 @@ def _own_score(head: w.Head, weights: w.Transformer, tokens: Tokens) -> Array:
     if head.score:
         a, b = (tokens.z[name] for name in head.pair)
         return jnp.sum(a * b, 1, keepdims=True)
-    scales = (weights.scales if head.scales is None else head.scales)[None]
-    return kernels.diagonal(weights.kernel, tokens.x * scales)[:, None]
+    k, q = (w.project(matrix, tokens.x) for matrix in head.maps(weights.scales))
+    return kernels.diagonal(weights.kernel, q, k)[:, None]
 
 
 def attend_all(
@@ -154,7 +154,7 @@ def run_block(
     def unchanging(head: w.Head) -> Array | None:
         """A pattern that all steps share is built once."""
         keys, is_fixed = keys_of(head, tokens), not block.written & set(head.pair)
-        if not (keys and is_fixed and head.scales is None and block.steps > 1):
+        if not (keys and is_fixed and head.shares_pattern and block.steps > 1):
             return None
         if (kind := (head.score, head.keys)) not in built:
             built[kind] = _pattern(head, weights, tokens, keys)

@@ -25,9 +25,11 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from ppd_icl.distributions import Normal
 from ppd_icl.errors import require
-from ppd_icl.kernels import Kernel
+from ppd_icl.kernels import Kernel, matmul
 from ppd_icl.tasks import Context
+from ppd_icl.transformer.finish import Finish
 
 Row = dict[str, Any]
 Matrix = dict[str, Row]
@@ -47,6 +49,11 @@ class State(NamedTuple):
 
     context: dict[str, Array]
     query: dict[str, Array]
+
+
+def project(matrix: Array, x: Array) -> Array:
+    """K or Q, as `Head.maps` gives it, applied to each row of x."""
+    return x * matrix[None] if matrix.ndim == 1 else matmul(x, matrix.T)
 
 
 @struct.dataclass
@@ -70,6 +77,7 @@ class Head:
       guard: channels (signal, reference). The head adds nothing once the signal
         is rounding error beside the reference, or its denominator is ≤ 0.
       root: divide by the square root of the denominator.
+      K, Q: full matrices, [r, d], each in place of the diagonal one.
     """
 
     value: Matrix = struct.field(default_factory=dict)
@@ -83,6 +91,20 @@ class Head:
     absolute: bool = static(default=False)
     guard: tuple[str, str] | None = static(default=None)
     root: bool = static(default=False)
+    K: Any = None
+    Q: Any = None
+
+    @property
+    def shares_pattern(self) -> bool:
+        return self.scales is None and self.K is None and self.Q is None
+
+    def maps(self, shared: Array) -> tuple[Array, Array]:
+        """K and Q, given the transformer's scales. A diagonal one is a vector."""
+        scales = shared if self.scales is None else self.scales
+        return (
+            scales if self.K is None else self.K,
+            scales if self.Q is None else self.Q,
+        )
 
     @property
     def pair(self) -> tuple[str, ...]:
@@ -181,8 +203,8 @@ def repeat(
         weight = jnp.asarray(weight, float)
         if jax.tree_util.GetAttrKey("params") in path:
             return jnp.broadcast_to(weight, (steps, *weight.shape))
-        is_scales = path[-1] == jax.tree_util.GetAttrKey("scales")
-        return jnp.broadcast_to(weight, (steps, *weight.shape[-1:] * is_scales))
+        rank = {"scales": 1, "K": 2, "Q": 2}.get(getattr(path[-1], "name", ""), 0)
+        return jnp.broadcast_to(weight, (steps, *weight.shape[-rank:] * (rank > 0)))
 
     return Block(
         jax.tree.map_with_path(spread, tuple(layers)), steps, frozen=frozen, on=on
@@ -200,6 +222,7 @@ class Transformer:
       channels: the order of the channels in dense matrices and pictures.
       wide: the channels that hold n numbers. Only cached weights have any.
       span: cached weights read this many rows at a time. None is all at once.
+      finish: what a trained model's head then does to `mean` and `variance`.
     """
 
     blocks: tuple[Block, ...]
@@ -209,6 +232,14 @@ class Transformer:
     channels: tuple[str, ...] = static()
     wide: tuple[str, ...] = static(default=())
     span: int | None = static(default=None)
+    finish: Finish | None = None
+
+    def finished(self, rows: dict[str, Array]) -> dict[str, Array]:
+        """The readout's rows, after any head."""
+        if self.finish is None:
+            return rows
+        normal = self.finish(Normal(rows["mean"], rows["variance"]))
+        return rows | {"mean": normal.mean, "variance": normal.variance}
 
     @property
     def is_cached(self) -> bool:

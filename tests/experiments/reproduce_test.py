@@ -10,6 +10,7 @@ import ppd_icl
 from ppd_icl import datasets
 from ppd_icl.experiments import catalog, comparison, jobs, reproduce
 from ppd_icl.training import config as configs
+from ppd_icl.training import fingerprints
 
 STANDARD = catalog.PRESETS["standard"]
 
@@ -53,7 +54,7 @@ def test_the_cache_tells_programs_apart(tmp_path, monkeypatch):
         package = tmp_path / str(name)
         (package / "part").mkdir(parents=True)
         (package / "part/module.py").write_text(code)
-        monkeypatch.setattr(jobs, "PACKAGE", package)
+        monkeypatch.setattr(fingerprints, "PACKAGE", package)
         path = jobs.cache_path(tmp_path, "table", "the same settings")
         found.append(jobs.cached(path, lambda n=name: pd.DataFrame({"n": [n]})).n[0])
     assert found == [0, 0, 2]

@@ -189,7 +189,7 @@ def test_appending_reads_no_finished_row_again_and_compiles_few_shapes(monkeypat
         return read(weights, context, cache, first_row)
 
     monkeypatch.setattr(cached, "_read", watched)
-    monkeypatch.setattr(exact, "_factorize", None)
+    monkeypatch.setattr(exact, "factorize", None)
     for n in range(200, 300, 5):
         for model in (fitted, closed_form):
             model.partial_fit(CONTEXT.x[n : n + 5], CONTEXT.y[n : n + 5])

@@ -36,7 +36,7 @@ def test_error_bars_alone_give_the_known_answer():
         {"exact": True},
         {"construction": "conjugate_gradient"},
         {"construction": "momentum"},
-        {"construction": "richardson", "depth": 64},
+        {"construction": "richardson", "depth": 256},
         {"construction": "expectation_propagation"},
         {"neighbors": 12},
     ],

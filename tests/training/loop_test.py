@@ -1,5 +1,4 @@
 import dataclasses
-import ipaddress
 import json
 import shutil
 import signal
@@ -9,7 +8,7 @@ import chex
 import numpy as np
 import pandas as pd
 import pytest
-from support import ROOT, finish, start
+from support import ROOT, finish, hostname_is_loopback, start
 
 import ppd_icl
 from ppd_icl import DivergenceError, InputError, configure, load_model, train
@@ -21,11 +20,11 @@ FLAGS = [f"--{name}={value}" for name, value in SETTINGS.items()] + [
 ]
 CONFIG = configure(**SETTINGS)
 
-# Runs `train`, and kills it as the checkpoint of step 20 is about to get its name.
+# Runs `train`, and kills it as the checkpoint of step 20 is about to be marked whole.
 KILLED_IN_A_SAVE = """
 import os, signal, sys
 def hook(event, arguments):
-    if event == "os.rename" and str(arguments[1]).endswith("checkpoints/20"):
+    if event == "os.rename" and str(arguments[1]).endswith("20/metadata/metadata"):
         os.kill(os.getpid(), signal.SIGKILL)
 sys.addaudithook(hook)
 from ppd_icl.launch.main import main
@@ -76,14 +75,14 @@ def test_killed_in_a_save_it_resumes_to_the_same_weights(workdir, tmp_path):
     assert (
         victim.returncode == -signal.SIGKILL and checkpoints.latest_step(tmp_path) == 10
     )
-    assert list(tmp_path.glob("checkpoints/20.*"))
+    assert list(tmp_path.glob("checkpoints/20/state/*"))
     (tmp_path / "checkpoints/25").mkdir()
     resumed = train(CONFIG, tmp_path, checkpoint_every=7)
     chex.assert_trees_all_equal(resumed.model.params, load_model(workdir).params)
     np.testing.assert_array_equal(losses(tmp_path), losses(workdir))
 
 
-@pytest.mark.parametrize("devices", [2, 4])
+@pytest.mark.parametrize("devices", [3, 8])
 def test_a_checkpoint_goes_on_over_more_devices_with_the_same_losses(
     workdir, tmp_path, devices
 ):
@@ -95,14 +94,6 @@ def test_a_checkpoint_goes_on_over_more_devices_with_the_same_losses(
     )
     np.testing.assert_allclose(losses(tmp_path), losses(workdir), rtol=1e-3)
     chex.assert_trees_all_close(load_model(tmp_path), load_model(workdir), atol=1e-3)
-
-
-def hostname_is_loopback():
-    try:
-        found = socket.getaddrinfo(socket.gethostname(), None)
-    except OSError:
-        return False
-    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
 
 
 @pytest.mark.skipif(
@@ -173,18 +164,6 @@ def test_a_later_format_and_a_damaged_checkpoint_are_refused(workdir, tmp_path):
         load_model(tmp_path)
 
 
-def test_a_batch_that_the_devices_do_not_divide_is_refused_before_any_work(tmp_path):
-    process = start(
-        ROOT / "launch/train.py", f"--workdir={tmp_path}/w", "--batch=3", devices=2
-    )
-    _, err = process.communicate(timeout=600)
-    assert (
-        process.returncode == 2
-        and err == "error: 2 devices do not divide a batch of 3; use a multiple of 2\n"
-    )
-    assert not list(tmp_path.iterdir())
-
-
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -192,6 +171,10 @@ def test_a_batch_that_the_devices_do_not_divide_is_refused_before_any_work(tmp_p
         ("train --workdir=w --construction=pnf", "use pfn, richardson"),
         ("train --workdir=w --loss=l2", "unknown loss"),
         ("train --workdir=w --processes=2", "--coordinator"),
+        ("train --workdir=w --n_max=200000", "lower n_max"),
+        ("train --workdir=w --module=os:system", "standard library"),
+        ("train --workdir=w --construction=pfn --attention=full", "full attention"),
+        ("train --workdir=s3://bucket/w", "starts with gs://"),
         ("train", "--workdir"),
         ("evaluate --checkpoint=w", "no checkpoint"),
         ("evaluate --checkpoint=.", "no checkpoint"),

@@ -131,10 +131,12 @@ def _untrained_accuracy() -> Iterator[Row]:
     yield "newton_schulz, L = 10, d = 16, n = 960", "log TV", found.log_binned_tv, ""
 
 
-def run() -> Iterator[Row]:
+def _tables() -> Iterator[Row]:
     for n, noise in TABLES + HARDER:
         yield from _fit_and_predict(n, noise)
     yield from _one_query()
-    yield from timing.in_fresh_process(_first_run)
-    yield from timing.in_fresh_process(_growth)
-    yield from _untrained_accuracy()
+
+
+def run() -> Iterator[Row]:
+    for part in (_tables, _first_run, _growth, _untrained_accuracy):
+        yield from timing.in_fresh_process(part)

@@ -14,6 +14,7 @@ from sklearn.gaussian_process.kernels import RBF
 from sklearn.model_selection import StratifiedKFold
 from sklearn.preprocessing import StandardScaler
 
+from ppd_icl import sharding
 from ppd_icl.experiments.benchmark import peers, timing
 from ppd_icl.experiments.benchmark.timing import Row
 from ppd_icl.gp import oracle, priors
@@ -42,7 +43,7 @@ def _speed() -> Iterator[Row]:
     def sampled(draws: int) -> tuple[float, Any]:
         """Without its compilation."""
         inputs = gp, context, queries, edges, jax.random.key(draws)
-        with jax.enable_x64(True):
+        with sharding.float64_on_host():
             lowered = oracle.posterior.lower(
                 tasks.likelihood_record, *inputs, draws=draws
             )

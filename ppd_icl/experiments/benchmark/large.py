@@ -78,6 +78,10 @@ def _heaton(folder: Path, scratch: Path) -> Iterator[Row]:
     yield work, "converged", found.converged.mean(), ""
     yield work, "the saved model", saved.stat().st_size / 2**20, "MiB"
     yield from _scores(work, found["mean"], found.sd, y)
+    yield from timing.in_fresh_process(_beside, work, saved, queries, y)
+
+
+def _beside(work: str, saved: Path, queries: pd.DataFrame, y: Any) -> Iterator[Row]:
     for m in (16, 32, 128):
         model = PPDRegressor.load(saved, neighbors=m)
         yield from _scores(
@@ -170,6 +174,6 @@ def run(heaton_dir: str | None = None, walker_dir: str | None = None) -> Iterato
         else:
             logger.info(f"the satellite table is left out: {HEATON_HELP}")
     if walker_dir:
-        yield from _walker(Path(walker_dir))
+        yield from timing.in_fresh_process(_walker, Path(walker_dir))
     else:
         logger.info(f"Walker Lake is left out: {datasets.WALKER_HELP}")

@@ -126,10 +126,14 @@ def _whole_command() -> Iterator[Row]:
     yield work, "worst gap to it", gap, "sd"
 
 
-def run() -> Iterator[Row]:
+def _sacramento() -> Iterator[Row]:
     fitted = PPDRegressor().fit(*datasets.sacramento())
     grid = demo.sacramento_grid().table()
     yield from _against_peers(fitted, grid)
     yield from _against_handwritten(fitted, grid)
+
+
+def run() -> Iterator[Row]:
+    yield from timing.in_fresh_process(_sacramento)
     yield from _whole_command()
     yield from cache.run()

@@ -16,16 +16,16 @@ from ppd_icl.experiments.benchmark import (
     scale,
     train,
 )
-from ppd_icl.experiments.benchmark.timing import Row
+from ppd_icl.experiments.benchmark.timing import Row, in_fresh_process
 
 SUITES: dict[str, Callable[[], Iterable[Row]]] = {
     "predict": predict.run,
-    "train": train.run,
+    "train": functools.partial(in_fresh_process, train.run),
     "scale": scale.run,
-    "accuracy": accuracy.run,
-    "classes": classes.run,
+    "accuracy": functools.partial(in_fresh_process, accuracy.run),
+    "classes": functools.partial(in_fresh_process, classes.run),
     "large": large.run,
-    "certificate": certificate.run,
+    "certificate": functools.partial(in_fresh_process, certificate.run),
 }
 
 

@@ -4,7 +4,7 @@ import concurrent.futures
 import multiprocessing
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -73,11 +73,20 @@ def peak_mib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A peak of memory cannot be reset, so each gets a process of its own."""
+def _listed(function: Callable[..., Iterable[Any]], *arguments: Any) -> list[Any]:
+    return list(function(*arguments))
+
+
+def in_fresh_process(
+    function: Callable[..., Iterable[Any]], *arguments: Any
+) -> list[Any]:
+    """All work with JAX goes through this, so the parent never holds the device.
+
+    One process owns an accelerator at a time, and a peak of memory cannot be reset.
+    """
     spawn = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, spawn) as pool:
-        return pool.submit(function, *arguments).result()
+        return pool.submit(_listed, function, *arguments).result()
 
 
 def gap(answer: Any, truth: Any) -> float:

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
 from ppd_icl import sharding
@@ -20,15 +19,13 @@ PUBLISHED = {100: -2.77, 200: -2.37}
 
 
 def _stepper(config: Config) -> Any:
-    mesh, model = sharding.mesh(), loop.untrained(config)
-    state = sharding.replicate(
-        steps.TrainState(model, steps.adam_state(model.params)), mesh
-    )
+    mesh = sharding.mesh()
+    state = sharding.replicate(steps.start(config, loop.untrained(config)), mesh)
     return lambda step=0: steps.advance(state, config, step, mesh)[1]
 
 
 def _one_step(n: int) -> Iterator[Row]:
-    config = configure(n_min=n, n_max=n, step=1.0, batch=max(4, jax.device_count()))
+    config = configure(n_min=n, n_max=n, step=1.0)
     tasks, depth = config.architecture.tasks, config.architecture.depth
     gp = tasks.typical_gp()
     mesh = sharding.mesh()
@@ -57,7 +54,7 @@ def _one_step(n: int) -> Iterator[Row]:
 
 
 def _time_to_accuracy() -> Iterator[Row]:
-    config, paper = configure(batch=max(4, jax.device_count())), configure("paper")
+    config, paper = configure(), configure("paper")
     cold, _ = timing.once(lambda: loop.train(config))
     step = _stepper(paper)
     sizes = {steps.context_sizes(paper, i)[1]: i for i in range(32)}
