@@ -26,8 +26,9 @@ class Flags(cli.OutputFlags):
         None, "For large: the folder with the satellite table."
     )
     walker_dir: str | None = cli.flag(
-        None, "For large: the folder with the Walker Lake data."
+        None, "For large and accuracy: the folder with the Walker Lake data."
     )
+    jura_dir: str | None = cli.flag(None, "For accuracy: the folder with jura.csv.")
 
 
 def command(flags: Flags) -> None:
@@ -38,7 +39,9 @@ def command(flags: Flags) -> None:
         from ppd_icl.experiments.benchmark import suites
         from ppd_icl.tables import writing
 
-        table = suites.run(flags.suite, flags.heaton_dir, flags.walker_dir)
+        table = suites.run(
+            flags.suite, flags.heaton_dir, flags.walker_dir, flags.jura_dir
+        )
         writing.write(table, flags.output)
 
 

@@ -70,14 +70,29 @@ class _NumberList(flags.ListParser):
             raise ValueError(f"expected {kind} separated by commas") from None
 
 
+class _NumberOr(flags.FloatParser):
+    def __init__(self, word: str) -> None:
+        super().__init__()
+        self.word = word
+
+    def parse(self, argument: Any) -> Any:
+        try:
+            return argument if argument == self.word else super().parse(argument)
+        except ValueError:
+            raise ValueError(f"expected a number, or {self.word}") from None
+
+
 def _define(group: type[Flags]) -> flags.FlagValues:
     values = flags.FlagValues()
     for field in dataclasses.fields(group)[1:]:
         kind: Any = field.type
-        kind = typing.get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
+        is_union = typing.get_origin(kind) in (types.UnionType, typing.Union)
+        kind, *others = typing.get_args(kind) if is_union else [kind]
         declared: Any = field.name, field.default, field.metadata["help"], values
         if kind is bool:
             flags.DEFINE_bool(*declared)
+        elif others and typing.get_origin(others[0]) is typing.Literal:
+            flags.DEFINE(_NumberOr(*typing.get_args(others[0])), *declared)
         else:
             parser = _PARSERS.get(kind) or _NumberList(typing.get_args(kind)[0])
             flags.DEFINE(parser, *declared)

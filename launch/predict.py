@@ -29,7 +29,8 @@ class Flags(
         None, "Predict on this many even steps across each feature's range."
     )
     plot: str | None = cli.flag(
-        None, "Picture to write: a band, maps, or predicted against observed."
+        None,
+        "A .png, .pdf or .svg to write: a band, maps, or predicted against observed.",
     )
     quantiles: tuple[float, ...] = cli.flag(
         "0.05,0.5,0.95", "Levels of the quantile columns."
@@ -55,7 +56,8 @@ def command(flags: Flags) -> None:
         (flags.queries is None) != (flags.grid is None),
         "say where to predict; give either --queries=FILE or --grid=N",
     )
-    about_data = {"data", "target", "features", "noise_column", "exposure_column"}
+    about_data = {"data", "target", "features", "categorical"}
+    about_data |= {"noise_column", "exposure_column"}
     require(
         not (flags.model and flags.present & about_data),
         "a saved model brings its data; leave out --data, --target, --features and any "
@@ -67,7 +69,9 @@ def command(flags: Flags) -> None:
     )
     from ppd_icl import PPDRegressor
     from ppd_icl.regression import describing, reports
+    from ppd_icl.regression.features import Features
     from ppd_icl.tables.queries import Grid, QueryFile
+    from ppd_icl.tables.schema import Schema
 
     written = flags.output, flags.probabilities, flags.plot
     columns = flags.quantiles, flags.exceeds or (), flags.draws
@@ -76,20 +80,29 @@ def command(flags: Flags) -> None:
     if flags.model:
         estimator = PPDRegressor.load(flags.model, allow=flags.allow, **arguments)
         X, y = estimator.training_table()
-        named = estimator.column_names_
+        named, features = estimator.column_names_, estimator.features_
     else:
         estimator = PPDRegressor(**arguments)
         X, y, keywords = flags.read(estimator)
         named = {key: column.name for key, column in keywords.items()}
+        features = Features.of(X.shape[1], X.columns, Schema.of(X), estimator.lonlat)
     queries: Grid | QueryFile
     if flags.queries is None:
-        queries = Grid(X, flags.grid or 0)
-    else:
-        target = str(y.name) if flags.plot and X.shape[1] > 2 else None
-        optional = {key: name for key, name in named.items() if key != "censored"}
-        queries = QueryFile(
-            flags.queries, list(X), target, flags.decimal, flags.encoding, optional
+        queries = Grid(
+            X, flags.grid or 0, features.schema, (features.lonlat or [None])[0]
         )
+    else:
+        is_compared = flags.plot and not describing.is_drawn_in_place(features)
+        target = str(y.name) if is_compared else None
+        optional = {key: name for key, name in named.items() if key != "censored"}
+        dialect = (
+            flags.decimal,
+            flags.encoding,
+            optional,
+            features.schema,
+            flags.date_format,
+        )
+        queries = QueryFile(flags.queries, list(X), target, *dialect)
     if "exposure" in named and "exposure" not in queries.known:
         logging.getLogger("ppd_icl").info(
             f"the queries have no {named['exposure']!r}, so their exposure is 1"

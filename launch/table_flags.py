@@ -1,7 +1,7 @@
 """The flags that `predict` and `validate` share: the data, and the estimator."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 from ppd_icl.errors import InputError
 from ppd_icl.launch import cli
@@ -14,7 +14,13 @@ class DataFlags(cli.Flags):
     features: list[str] | None = cli.flag(
         None,
         "Columns to predict from. By default all that hold numbers which vary, but no"
-        " row numbers.",
+        " row numbers. Dates and text are features when they are named here.",
+    )
+    categorical: list[str] | None = cli.flag(
+        None, "Further features, which are categories even if they hold numbers."
+    )
+    date_format: str | None = cli.flag(
+        None, "Such as %d/%m/%Y. Needed only where a file does not show it."
     )
     decimal: str | None = cli.flag(
         None, "The decimal mark, '.' or ','. Needed only where a file does not show it."
@@ -32,7 +38,7 @@ class DataFlags(cli.Flags):
         "area.",
     )
 
-    def read(self, estimator: Any) -> Any:
+    def read(self, estimator: Any, **more: str | None) -> Any:
         """X, y and the other keywords of the estimator's `fit`."""
         if not (self.data and self.target):
             raise InputError(
@@ -46,6 +52,9 @@ class DataFlags(cli.Flags):
             self.features,
             self.decimal,
             self.encoding,
+            categorical=self.categorical or (),
+            date_format=self.date_format,
+            **more,
             noise_column=self.noise_column,
             exposure_column=self.exposure_column,
             classes=estimator._options().likelihood.labels.is_binary,
@@ -55,11 +64,21 @@ class DataFlags(cli.Flags):
 @dataclasses.dataclass(frozen=True)
 class EstimatorFlags(cli.Flags):
     kernel: str = cli.flag(
-        "rbf", "rbf, matern12, matern32, matern52, linear, or module:function."
+        "rbf",
+        "rbf, matern12, matern32, matern52, linear, periodic or module:function; or "
+        "sums and products, such as 'linear+periodic(time)*rbf'.",
+    )
+    period: tuple[float, ...] | None = cli.flag(
+        None,
+        "One for each periodic in the kernel; for dates, in days. Found if left out.",
+    )
+    anisotropy: str = cli.flag(
+        "axes", "axes (a lengthscale for each feature), none (one for all), or rotated."
     )
     lengthscale: tuple[float, ...] | None = cli.flag(
         None,
-        "One, or one for each feature, in the features' units. Fitted if left out.",
+        "One, or one for each feature, in the features' units, or in days. Fitted if "
+        "left out.",
     )
     amplitude: float | None = cli.flag(
         None, "The function's prior sd, in the target's units. Fitted if left out."
@@ -69,8 +88,10 @@ class EstimatorFlags(cli.Flags):
         "The noise's sd, or Student-t's scale, in the target's units. Fitted if left "
         "out. It may be 0 beside --noise_column.",
     )
-    prior_mean: float | None = cli.flag(
-        None, "The function's. By default the target's average, or else fitted."
+    prior_mean: float | Literal["estimated"] | None = cli.flag(
+        None,
+        "The function's: a number, or estimated for ordinary kriging. By default "
+        "the target's average, or else fitted.",
     )
     likelihood: str = cli.flag(
         "normal",

@@ -5,12 +5,14 @@
 Writes RMSE, CRPS and log score (lower is better) and the coverage of the central
 50, 90 and 95% intervals, each with its standard error. Two classes get the log
 score, the Brier score and the error rate. Censored labels get no RMSE or CRPS.
+Folds are random, unless --group, --blocks or --time says what to hold out.
 """
 
 import dataclasses
 import sys
 
 from ppd_icl import files
+from ppd_icl.errors import warn
 from ppd_icl.launch import cli, table_flags
 
 
@@ -20,8 +22,17 @@ class Flags(
 ):
     folds: int = cli.flag(5, "The number of folds.")
     seed: int = cli.flag(0, "Of the shuffle that makes the folds.")
+    group: str | None = cli.flag(
+        None, "A column. Rows with the same value in it are held out together."
+    )
+    blocks: int | None = cli.flag(
+        None, "Cut the places into this many compact blocks, and hold whole ones out."
+    )
+    time: str | None = cli.flag(
+        None, "A column of dates or numbers. Each fold is predicted from earlier rows."
+    )
     plot: str | None = cli.flag(
-        None, "Picture to write: calibration, and predicted against observed."
+        None, "A .png, .pdf or .svg to write: calibration, predictions and residuals."
     )
 
 
@@ -29,17 +40,26 @@ def command(flags: Flags) -> None:
     files.check_outputs([flags.output, flags.plot], [flags.data, flags.checkpoint])
     from ppd_icl import PPDRegressor, cross_validate
     from ppd_icl.plots import canvas, predictions
+    from ppd_icl.regression.features import Features
     from ppd_icl.tables import writing
+    from ppd_icl.tables.schema import Schema
 
     canvas.check_format(flags.plot)
     estimator = PPDRegressor(**flags.arguments(flags.allow))
-    X, y, columns = flags.read(estimator)
-    scores, held_out = cross_validate(
-        estimator, X, y, flags.folds, flags.seed, progress=True, **columns
+    X, y, columns = flags.read(
+        estimator, group_column=flags.group, time_column=flags.time
+    )
+    result = cross_validate(
+        estimator, X, y, flags.folds, flags.seed, True, blocks=flags.blocks, **columns
     )
     if flags.plot:
-        canvas.save(predictions.calibration(held_out, y.name), flags.plot)
-    writing.write(scores.reset_index(), flags.output)
+        lonlat = Features.of(X.shape[1], X.columns, Schema.of(X), flags.lonlat).lonlat
+        canvas.save(
+            predictions.calibration(result.held_out, y.name, X, lonlat), flags.plot
+        )
+    writing.write(result.scores.reset_index(), flags.output)
+    if result.advice:
+        warn(result.advice)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Files, here or in a `gs://` bucket. They are written whole or not at all."""
 
 import contextlib
+import errno
 import json
 import os
 import tempfile
@@ -138,9 +139,11 @@ def damage_reported(path: PathLike, cure: str) -> Iterator[None]:
     """Any failure to make sense of a stored file becomes one line."""
     try:
         yield
-    except InputError:
+    except (InputError, Warning, MemoryError, PermissionError):
         raise
     except Exception as error:  # Orbax raises bare `Exception`s, among others.
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise  # The scratch folder is full, and the file is fine.
         raise InputError(
             f"{path} is damaged ({type(error).__name__}); {cure}"
         ) from error

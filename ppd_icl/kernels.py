@@ -141,6 +141,21 @@ def diagonal(kernel: Kernel, x: Array, y: Array | None = None) -> Array:
     return each(x, x if y is None else y)
 
 
+def place(kernel: Kernel, x: Any) -> Any:
+    """Coordinates in which the rows that say most of each other are the nearest."""
+    return kernel.place(x) if hasattr(kernel, "place") else x
+
+
+def radius(kernel: Kernel, x: Array) -> Array:
+    """How many eps a kernel value is off by, because these features are rounded."""
+    if hasattr(kernel, "radius"):
+        return kernel.radius(x)
+    norm = jnp.linalg.norm(x, axis=1).max()
+    if kernel is linear:  # Its error is relative, at any radius.
+        return 0 * norm
+    return jnp.maximum(norm, norm**2) if x.shape[1] > EXACT_FEATURES else norm
+
+
 @struct.dataclass
 class GP:
     """y = f(x) + noise, with f ~ GP(0, amplitude² · kernel(x/ℓ, x'/ℓ)).

@@ -19,6 +19,7 @@ MAX_DRAWS = 10_000
 MAX_CLASSES = 100
 MAX_SETTINGS = 100
 MAX_FEATURES = 500
+MAX_ROTATED = 8
 
 
 def check_table(rows: int, features: int) -> None:

@@ -102,6 +102,15 @@ def has_name(function: str | Function) -> bool:
     return False
 
 
+def is_importable(name: str) -> bool:
+    """Whether its code is there. It refuses a way into the standard library."""
+    try:
+        _find(name)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
 def stored_name(function: str | Function, kind: str) -> str:
     """`name_of`, or a refusal if that name would not lead back to the function."""
     require(

@@ -1,6 +1,7 @@
 """The estimator's arguments, and the one checked value that they become at `fit`."""
 
 import dataclasses
+import itertools
 import numbers
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from ppd_icl import constructions, kernels, likelihoods, limits
 from ppd_icl.constructions.record import Construction
 from ppd_icl.errors import InputError, require, require_choice
+from ppd_icl.gp import terms
 from ppd_icl.kernels import GP
 from ppd_icl.likelihoods.record import Likelihood
 from ppd_icl.models.model import Model
@@ -26,10 +28,17 @@ class Options:
 
     Attributes:
       fallback: under `auto`, the construction for rows that the first does not suit.
+      kernel, terms: the first is the whole kernel only where `has_formula` is false.
+      estimates_mean: the mean has a flat prior, as in ordinary kriging.
       has_closed_form: the noise is normal, and no label is censored.
     """
 
     kernel: kernels.Kernel
+    terms: terms.Terms
+    period: NDArray | None
+    anisotropy: str
+    estimates_mean: bool
+    has_categories: bool
     lengthscale: NDArray | None
     amplitude: float | None
     noise: float | None
@@ -87,6 +96,48 @@ class Options:
             "rows need; leave one of them out, or use fewer rows",
         )
         self._check_likelihood()
+        self._check_formula()
+
+    @property
+    def _formula_parts(self) -> dict[str, bool]:
+        return {
+            "this kernel": not terms.is_plain(self.terms),
+            "a category": self.has_categories,
+            "anisotropy=rotated": self.anisotropy == "rotated",
+            "prior_mean=estimated": self.estimates_mean,
+        }
+
+    @property
+    def has_formula(self) -> bool:
+        """Whether there is more to the kernel than lengthscales."""
+        return any(self._formula_parts.values())
+
+    def _check_formula(self) -> None:
+        others = {"the mixture": self.construction.mixes, "a checkpoint": self.model}
+        for part, other in itertools.product(self._formula_parts, others):
+            require(
+                not (self._formula_parts[part] and others[other]),
+                f"{part} does not work with {other}; leave one of them out",
+            )
+        count = sum(each.is_periodic for term in self.terms for each in term)
+        require(
+            self.period is None or len(self.period) == count,
+            f"the kernel has {count} periodic parts; give a period for each, as with "
+            "kernel=periodic*rbf, or leave period out",
+        )
+        require(
+            self.amplitude is None or len(self.terms) == 1,
+            "each term of a sum has its own amplitude, which is fitted; leave it out",
+        )
+        require(
+            not (self.lonlat and self.anisotropy == "rotated"),
+            "anisotropy=rotated does not work with lonlat; use projected coordinates",
+        )
+        require(
+            not self.estimates_mean or (self.has_closed_form and not self.approximates),
+            "prior_mean=estimated needs normal noise, no censored label, and not "
+            "expectation_propagation; leave it out, and the mean is fitted",
+        )
 
     def _check_likelihood(self) -> None:
         closed = {
@@ -171,7 +222,7 @@ class Arguments:
     lengthscale: ArrayLike | None = None
     amplitude: float | None = None
     noise: float | None = None
-    prior_mean: float | None = None
+    prior_mean: float | str | None = None
     construction: Any = "auto"
     depth: int | str = "auto"
     tolerance: float = 0.01
@@ -191,8 +242,13 @@ class Arguments:
     likelihood: Any = "normal"
     df: float | None = None
     neighbors: int | None = None
+    period: ArrayLike | None = None
+    anisotropy: str = "axes"
 
-    def _options(self, rows: int = 0, is_censored: bool = False) -> Options:
+    def _options(
+        self, rows: int = 0, is_censored: bool = False, has_categories: bool = False
+    ) -> Options:
+        require_choice("anisotropy", self.anisotropy, ("none", "axes", "rotated"))
         require_choice("precision", self.precision, ("auto", "float32", "float64"))
         require_choice("transform", self.target_transform or "none", ("none", "log"))
         require(self.tolerance is not None, "tolerance is None; give a number")
@@ -207,12 +263,19 @@ class Arguments:
         construction, fallback = self._constructions(has_closed_form, bool(neighbors))
         model = self._model()
         depths = construction.least_depth, 16 * limits.MAX_DEPTH, "auto"
+        parsed = terms.parse(self.kernel)
+        estimates = isinstance(self.prior_mean, str) and self.prior_mean == "estimated"
         return Options(
-            kernel=model.gp.kernel if model else kernels.get(self.kernel),
+            kernel=model.gp.kernel if model else parsed[0][0].kernel,
+            terms=parsed,
+            period=self._numbers("period", many=True),
+            anisotropy=self.anisotropy,
+            estimates_mean=estimates,
+            has_categories=has_categories,
             lengthscale=self._numbers("lengthscale", many=True),
             amplitude=self._numbers("amplitude"),
             noise=0.0 if _is_zero(self.noise) else self._numbers("noise"),
-            prior_mean=self._numbers("prior_mean", signed=True),
+            prior_mean=None if estimates else self._numbers("prior_mean", signed=True),
             construction=construction,
             fallback=fallback,
             depth=self._count("depth", *depths),
@@ -263,7 +326,8 @@ class Arguments:
         try:
             values = np.array(value, float)
         except (TypeError, ValueError):
-            raise InputError(f"{name} is {value!r}; give a number") from None
+            other = ", or estimated" * (name == "prior_mean")
+            raise InputError(f"{name} is {value!r}; give a number{other}") from None
         is_finite = values.size and np.isfinite(values).all()
         require(is_finite, f"{name} is {value}; give a finite number")
         require(values.ndim <= many, f"{name} has the wrong shape; give fewer numbers")
@@ -300,7 +364,7 @@ class Arguments:
             "richardson or momentum with kernel attention",
         )
         require(
-            kernels.get(self.kernel) in (kernels.rbf, model.gp.kernel),
+            terms.parse(self.kernel)[0][0].kernel in (kernels.rbf, model.gp.kernel),
             "the checkpoint was trained for another kernel; leave the kernel out",
         )
         return model

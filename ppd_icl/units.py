@@ -4,55 +4,20 @@ All of it is float64, and centring comes before any cast.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ppd_icl import globe
 from ppd_icl.errors import require
 from ppd_icl.kernels import GP
-
-EARTH_RADIUS_KM = 6371.0088
-
-_LONGITUDE, _LATITUDE = {"lon", "long", "lng", "longitude"}, {"lat", "latitude"}
 
 
 def is_constant(values: NDArray) -> NDArray:
     """Along the first axis, to rounding: the sd of [0.1] * 3 is not 0."""
     return np.ptp(values, 0) <= 4 * np.finfo(float).eps * np.abs(values).max(0)
-
-
-def lonlat_columns(names: Sequence[str]) -> tuple[int, int]:
-    """Longitude and latitude: by name where both are named, else the first two."""
-    require(len(names) >= 2, "lonlat needs two features: longitude and latitude")
-    found = [
-        [i for i, name in enumerate(names) if name.strip().lower() in spellings]
-        for spellings in (_LONGITUDE, _LATITUDE)
-    ]
-    return (found[0][0], found[1][0]) if all(found) else (0, 1)
-
-
-def on_globe(x: NDArray, lonlat: tuple[int, int]) -> NDArray:
-    """Whether each row's longitude and latitude can be degrees."""
-    return (np.abs(x[:, lonlat[0]]) <= 360) & (np.abs(x[:, lonlat[1]]) <= 90)
-
-
-def _embed(x: NDArray, lonlat: tuple[int, int] | None) -> NDArray:
-    """Degrees become points in space, in km. Kernels of the chord are valid on a
-    sphere, which kernels of the arc need not be."""
-    if lonlat is None:
-        return x
-    require(
-        on_globe(x, lonlat).all(),
-        "lonlat needs degrees, with latitude within ±90 and longitude within ±360; "
-        "check the features and their order",
-    )
-    lon, lat = np.radians(x[:, list(lonlat)]).T
-    points = [np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)]
-    return np.column_stack(
-        [EARTH_RADIUS_KM * np.stack(points, 1), np.delete(x, lonlat, 1)]
-    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +27,7 @@ class Units:
     Attributes:
       x_scale: one for each lengthscale.
       groups: for each embedded column, the index of its lengthscale.
+      lift: for a sum of kernels, from standard features to those that its terms read.
     """
 
     x_centre: NDArray
@@ -70,10 +36,12 @@ class Units:
     y_scale: float
     groups: tuple[int, ...]
     lonlat: tuple[int, int] | None
+    lift: Callable[[NDArray], NDArray] | None = None
 
     def features(self, x: NDArray) -> NDArray:
         scale = self.x_scale[list(self.groups)]
-        return (_embed(x, self.lonlat) - self.x_centre) / scale
+        x = (globe.embed(x, self.lonlat) - self.x_centre) / scale
+        return self.lift(x) if self.lift else x
 
     def labels(self, y: NDArray) -> NDArray:
         return (y - self.y_centre) / self.y_scale
@@ -92,6 +60,17 @@ class Units:
         return {name: value * self._scale(name) for name, value in values.items()}
 
 
+def embedded_columns(
+    count: int, lonlat: tuple[int, int] | None
+) -> list[tuple[int, ...]]:
+    """For each feature, the columns that it has after `globe.embed`."""
+    others = [i for i in range(count) if i not in (lonlat or ())]
+    first = 3 if lonlat else 0
+    return [
+        (first + others.index(i),) if i in others else (0, 1, 2) for i in range(count)
+    ]
+
+
 def measure(
     x: NDArray,
     y: NDArray,
@@ -99,15 +78,25 @@ def measure(
     amplitude: float | None,
     lonlat: tuple[int, int] | None,
     centre: bool,
+    categories: Sequence[int] = (),
+    one_scale: bool = False,
 ) -> Units:
-    """The units in which these data have mean 0 and spread 1."""
-    x = _embed(x, lonlat)
-    x_centre = x.mean(0) if centre else np.zeros(x.shape[1])
-    groups = (
-        tuple(range(x.shape[1])) if lonlat is None else (0, 0, *range(x.shape[1] - 2))
+    """The units in which these data have mean 0 and spread 1.
+
+    Args:
+      categories: the features that are codes, and stay as they are.
+      one_scale: all other features share a scale, which keeps angles and distances.
+    """
+    columns, x = embedded_columns(x.shape[1], lonlat), globe.embed(x, lonlat)
+    index = np.arange(x.shape[1])
+    is_code = np.isin(index, [columns[i][0] for i in categories])
+    x_centre = np.where(is_code | (not centre), 0, x.mean(0))
+    is_shared = ~is_code if one_scale else index < (3 if lonlat else 0)
+    groups = np.unique(np.where(is_shared, -1, index), return_inverse=True)[1]
+    is_idle = is_code | (is_constant(x) & centre)
+    x_scale = np.sqrt(
+        np.bincount(groups, np.where(is_idle, 0, np.mean((x - x_centre) ** 2, 0)))
     )
-    squares = np.where(is_constant(x) & centre, 0, np.mean((x - x_centre) ** 2, 0))
-    x_scale = np.sqrt(np.bincount(groups, squares))
     x_scale[x_scale == 0] = 1
 
     if prior_mean is None:
@@ -119,6 +108,5 @@ def measure(
         np.isfinite(x_scale).all() and 0 < spread < np.inf,
         "the values are too large or too small to square; rescale the columns",
     )
-    return Units(
-        x_centre, x_scale, float(prior_mean), float(amplitude or spread), groups, lonlat
-    )
+    y_units = float(prior_mean), float(amplitude or spread)
+    return Units(x_centre, x_scale, *y_units, tuple(groups.tolist()), lonlat)

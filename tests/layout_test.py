@@ -14,7 +14,7 @@ from ppd_icl.models import families
 # A part imports from itself and from earlier lines only.
 LEVELS = [
     "errors distributions",
-    "naming files sharding bins bounds limits",
+    "naming files sharding bins bounds limits globe",
     "kernels likelihoods",
     "tasks units",
     "gp transformer tables",

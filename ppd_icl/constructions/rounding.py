@@ -17,7 +17,6 @@ from jax import Array
 
 from ppd_icl import kernels
 from ppd_icl.bounds import MomentErrors
-from ppd_icl.gp import error_bars
 from ppd_icl.kernels import GP
 from ppd_icl.tasks import Context
 
@@ -90,12 +89,7 @@ def measure(gp: GP, context: Context, fit: Array) -> Rounding:
     degree = context.masked(abs(gp.covariance(some_rows(context, 64), context.x))).sum(
         1
     )
-    kernel, x = error_bars.bare(gp.kernel, context.x * gp.scales[None])
-    radius = jnp.linalg.norm(x, axis=1).max()
-    if kernel is kernels.linear:  # Its error is relative, at any radius.
-        radius = 0 * radius
-    elif x.shape[1] > kernels.EXACT_FEATURES:
-        radius = jnp.maximum(radius, radius**2)
+    radius = kernels.radius(gp.kernel, context.x * gp.scales[None])
     sizes = top, 1 + radius, jnp.sqrt(1 + degree.max() / top), abs(context.y).max()
     return Rounding(gp.noise, *sizes, fit / gp.noise, eps, eps)
 

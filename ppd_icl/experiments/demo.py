@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ppd_icl import datasets
-from ppd_icl.plots import predictions
+from ppd_icl.plots.maps import maps
 from ppd_icl.regression import describing
 from ppd_icl.regression.estimator import PPDRegressor
 from ppd_icl.tables.queries import Grid
@@ -51,7 +51,7 @@ def run() -> Demo:
             f"  {name:<5} RMS {np.sqrt(np.mean(gap**2)):.4f}   worst {gap.max():.4f}"
             f" ({np.max(gap / exact.sd):.2%} of a predictive sd)"
         )
-    figure = predictions.maps(
-        X, y.rename("$ / sq ft"), queries.to_numpy(), summaries, grid.shape
+    figure = maps(
+        X, y.rename("$ / sq ft"), queries.to_numpy(), summaries, grid.shape, (0, 1)
     )
     return Demo(figure, gaps.assign(sd=exact.sd), "\n".join(lines))

@@ -240,7 +240,8 @@ def reproduce(
     if "15" in names and walker_dir is None:
         logger.info(f"Figure 15 is skipped: {datasets.WALKER_HELP}")
         names = [name for name in names if name != "15"]
-    output, recipes = files.at(output).resolve(), PAPER | STUDIES
+    output = files.at(output) if files.is_remote(output) else Path(output).resolve()
+    recipes = PAPER | STUDIES
     works = [Work(name, catalog.PRESETS[preset], output, walker_dir) for name in names]
     works = [work._replace(sweeps=recipes[work.name].sweeps(work)) for work in works]
     sweeps = [sweep for work in works for sweep in work.sweeps]

@@ -13,7 +13,7 @@ from ppd_icl.errors import PPDWarning
 from ppd_icl.experiments import demo, jobs
 from ppd_icl.experiments.catalog import Preset
 from ppd_icl.files import PathLike
-from ppd_icl.plots import predictions
+from ppd_icl.plots.maps import maps
 from ppd_icl.regression import scoring, validation
 from ppd_icl.regression.estimator import PPDRegressor
 from ppd_icl.tables.queries import Grid
@@ -77,7 +77,7 @@ def _maps(
         name: {"gap_rms": float(np.sqrt(np.mean(gap**2))), "gap_max": gap.max()}
         for name, gap in gaps.items()
     }
-    return predictions.maps(*data, queries.to_numpy(), summaries, grid.shape), scores
+    return maps(*data, queries.to_numpy(), summaries, grid.shape), scores
 
 
 def _long(

@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from ppd_icl import kernels
 from ppd_icl.kernels import GP, Kernel
 from ppd_icl.tasks import Context
 
@@ -32,6 +33,12 @@ class _Weighted:
     def __call__(self, x: Array, y: Array) -> Array:
         c = _weight(x)[:, None] * _weight(y)[None]
         return c * self.kernel(x[:, :-1], y[:, :-1])
+
+    def place(self, x: NDArray) -> NDArray:
+        return kernels.place(self.kernel, x[:, :-1])
+
+    def radius(self, x: Array) -> Array:
+        return kernels.radius(self.kernel, x[:, :-1])
 
 
 weighted = functools.cache(_Weighted)
@@ -61,8 +68,3 @@ def scaled(gp: GP, context: Context) -> tuple[Context, Any]:
     return dataclasses.replace(context, y=c * context.y), context.masked(
         jnp.log(c)
     ).sum()
-
-
-def bare(kernel: Kernel, x: Any) -> tuple[Kernel, Any]:
-    """The kernel and the features, without any error bars."""
-    return (kernel.kernel, x[:, :-1]) if isinstance(kernel, _Weighted) else (kernel, x)

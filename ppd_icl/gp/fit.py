@@ -11,10 +11,8 @@ import threadpoolctl
 from numpy.typing import NDArray
 
 from ppd_icl import kernels, sharding
-from ppd_icl.errors import require
 from ppd_icl.gp import constant, neighbors, objectives
 from ppd_icl.gp.search import BOUNDS, STARTS, Space, descend, search
-from ppd_icl.kernels import GP
 from ppd_icl.likelihoods.record import Likelihood, Row
 
 # The chain rule takes this many of its terms, each given this many earlier rows.
@@ -34,7 +32,7 @@ class Fit(NamedTuple):
       mean: what was added to the prior mean.
     """
 
-    gp: GP
+    gp: Any
     at_bound: list[tuple[str, int, str]]
     gain: float
     free: int
@@ -42,22 +40,18 @@ class Fit(NamedTuple):
 
 
 def space_of(
-    x: NDArray,
-    kernel: kernels.Kernel,
-    given: dict[str, Any] | None,
-    groups: tuple[int, ...] | None,
+    kernel: kernels.Kernel, groups: tuple[int, ...], given: dict[str, Any] | None = None
 ) -> Space:
-    """Those of `lengthscale`, `amplitude` and `noise` that are not given."""
+    """Those of `lengthscale`, `amplitude` and `noise` that are not given.
+
+    Args:
+      groups: for each column, the index of its lengthscale.
+    """
     given = {name: np.asarray(v, np.float64) for name, v in (given or {}).items()}
     if kernel is kernels.linear and "lengthscale" not in given:
         given.setdefault("amplitude", np.float64(1))  # Only α/ℓ matters.
     free = {name: ends for name, ends in BOUNDS.items() if name not in given}
-    require(
-        len(x) > 1 or not free,
-        "one row (1 sample) is too few to fit hyperparameters; add rows, or give "
-        "the lengthscale, amplitude and noise",
-    )
-    return Space(kernel, groups or tuple(range(x.shape[1])), given, free)
+    return Space(kernel, groups, given, free)
 
 
 @contextlib.contextmanager
@@ -78,36 +72,39 @@ def _result(space: Space, theta: NDArray, gain: float) -> Fit:
     return Fit(gp, at_bound, gain, len(theta), mean)
 
 
-def _pure_noise(y: NDArray) -> float:
-    return len(y) / 2 * (1 + np.log(max(np.mean(y**2), np.finfo(float).tiny)))
+def _pure_noise(space: Space, y: NDArray) -> float:
+    variance = max(np.mean(y**2), 1e-300)
+    unknown_mean = np.log1p(len(y) * space.constant**2 / variance) / 2
+    return len(y) / 2 * (1 + np.log(variance)) + unknown_mean
+
+
+def unfitted(space: Space) -> Fit:
+    """With 1 for all that is free."""
+    return Fit(space.at(np.zeros(len(space.names)))[0], [], np.inf, 0)
 
 
 def fit(
     x: NDArray,
     y: NDArray,
-    kernel: kernels.Kernel = kernels.rbf,
-    given: dict[str, Any] | None = None,
-    groups: tuple[int, ...] | None = None,
+    space: Space,
     bars: NDArray | None = None,
     exact_rows: int | None = None,
 ) -> Fit:
-    """Under normal noise, fits the hyperparameters that are not given.
+    """Under normal noise.
 
     Args:
-      groups: for each column, the index of its lengthscale. By default its own.
       bars: each row's known error bar.
       exact_rows: with more rows than this, the later ones enter by the chain rule.
     """
-    space = space_of(x, kernel, given, groups)
-    if not space.bounds:
-        return Fit(space.at(None)[0], [], np.inf, 0)
+    if not space.names:
+        return unfitted(space)
     variance = 0 * y if bars is None else bars**2
     if exact_rows is not None and exact_rows < len(y):
         with _working_on(exact_rows):
             return _by_chain_rule(space, x, y, variance, exact_rows)
     with _working_on(len(y)):
         best = search(lambda: objectives.closed_form(x, y, variance), space)
-    return _result(space, best.x, _pure_noise(y) - best.fun)
+    return _result(space, best.x, _pure_noise(space, y) - best.fun)
 
 
 def _by_chain_rule(
@@ -121,29 +118,25 @@ def _by_chain_rule(
         objectives.closed_form(x[:head], y[:head], variance[:head]) if head else None
     )
 
-    def groups(lengthscale: Any) -> neighbors.Groups:
-        near = neighbors.earlier(x / lengthscale, rows, EARLIER)
+    def groups(theta: Any) -> neighbors.Groups:
+        near = neighbors.earlier(space.place(theta, x), rows, EARLIER)
         return neighbors.gather(x, y, variance, rows, near)
 
-    is_free = "lengthscale" in space.bounds
-    near, starts = (
-        groups(1 if is_free else space.at(np.zeros(len(space.names)))[0].lengthscale),
-        STARTS,
-    )
+    is_free, near, starts = "lengthscale" in space.bounds, groups(None), []
     gaps = np.linalg.norm(near.x - near.x[:, -1:], axis=2)[near.real].clip(0)
     if is_free and gaps.any():  # Structure can be as fine as the rows are dense.
         spacing = float(np.median(gaps[gaps > 0]))
         ends = min(BOUNDS["lengthscale"][0], spacing / 100), BOUNDS["lengthscale"][1]
         space = dataclasses.replace(space, bounds=space.bounds | {"lengthscale": ends})
-        starts += ((spacing, 0.3),) * (spacing < STARTS[0][0] / 2)  # type: ignore[assignment]
+        starts = [(spacing, 0.3)] * (spacing < STARTS[0][0] / 2)
     objective = objectives.chain_rule(near, first)
     best = search(lambda: objective, space, starts, 1e-6)
-    if is_free and max(space.groups):  # The fitted scales change which rows are near.
-        objective = objectives.chain_rule(
-            groups(space.at(best.x)[0].lengthscale), first
-        )
+    if space.moves_rows:
+        objective = objectives.chain_rule(groups(best.x), first)
         best = descend(objective, space, best.x, 200, 1e-6)
-    return _result(space, best.x, _pure_noise(np.append(y[:head], y[rows])) - best.fun)
+    return _result(
+        space, best.x, _pure_noise(space, np.append(y[:head], y[rows])) - best.fun
+    )
 
 
 def propagate(
@@ -163,7 +156,7 @@ def propagate(
         {"prior_mean": (np.exp(-100), np.exp(100))} if fits_mean else {}
     )
     if not bounds:
-        return Fit(space.at(None)[0], [], np.inf, 0)
+        return unfitted(space)
     if likelihood.labels.is_binary and "amplitude" in bounds:
         bounds["amplitude"] = 1e-3, 100  # By there the logistic curve is a step.
     space = dataclasses.replace(space, bounds=bounds, spread=spread)
@@ -172,7 +165,7 @@ def propagate(
         best = search(make, space, precision=1e-5)
     flat = (
         constant.fit(likelihood, rows, 0, spread).misfit
-        if space.given.keys() < set(BOUNDS)
+        if bounds.keys() - {"prior_mean"}
         else np.inf
     )
     return _result(space, best.x, flat - best.fun)

@@ -5,6 +5,7 @@ third of the work of differentiating a Cholesky factorisation. None of this answ
 query.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -130,7 +131,7 @@ class Propagated:
 
     def __call__(self, gp: GP, mean: float) -> tuple[float, GP, float]:
         n, likelihood = self.n, self.likelihood
-        silent = GP(gp.lengthscale, gp.amplitude, np.zeros(()), gp.kernel)
+        silent = dataclasses.replace(gp, noise=np.zeros(()))
         gram = np.asarray(_system(silent, self.x, np.zeros(n)))
         prior = self._padded(sites.positive(np.diag(gram), gp.amplitude))
         rows = self.rows._replace(offset=self.rows.offset + mean)
@@ -155,6 +156,6 @@ class Propagated:
         slopes = _slopes(silent, self.x, upper, b)
         return (
             value,
-            GP(slopes.lengthscale, slopes.amplitude, -terms[1][:n].sum()),
+            dataclasses.replace(slopes, noise=-terms[1][:n].sum()),
             -b.sum(),
         )

@@ -32,6 +32,7 @@ class Space:
       groups: for each column, the index of its lengthscale.
       bounds: of each free hyperparameter, by name.
       spread: the unit of the amplitude and of the prior mean.
+      constant: the prior sd of an unknown mean, if the kernel has one.
     """
 
     kernel: Kernel
@@ -39,6 +40,7 @@ class Space:
     given: dict[str, Any]
     bounds: dict[str, tuple[float, float]]
     spread: float = 1.0
+    constant: float = 0.0
 
     @property
     def names(self) -> list[tuple[str, int]]:
@@ -81,6 +83,25 @@ class Space:
         guess = {"lengthscale": lengthscale * len(self.groups) ** 0.5, "noise": noise}
         return tuple(np.log(guess.get(name, 1.0)) for name, _ in self.names)
 
+    @property
+    def starts(self) -> tuple[tuple, ...]:
+        """Arguments of `start`."""
+        return STARTS
+
+    def place(self, theta: Any, x: NDArray) -> NDArray:
+        """Coordinates to look for neighbours in. Before the fit θ is None."""
+        return (
+            x
+            / self.at(np.zeros(len(self.names)) if theta is None else theta)[
+                0
+            ].lengthscale
+        )
+
+    @property
+    def moves_rows(self) -> bool:
+        """Whether the fit can change which rows are near."""
+        return "lengthscale" in self.bounds and max(self.groups) > 0
+
 
 def descend(
     objective: Objective, space: Space, theta: Any, iterations: int, precision: float
@@ -108,12 +129,14 @@ def descend(
 def search(
     make: Callable[[], Objective],
     space: Space,
-    starts: Sequence[tuple[float, float]] = STARTS,
+    more_starts: Sequence[tuple[float, float]] = (),
     precision: float = 1e-8,
 ) -> optimize.OptimizeResult:
     """`make` gives each start an objective, which may remember its earlier calls."""
     scouts = []
-    for theta in dict.fromkeys(space.start(*pair) for pair in starts):
+    for theta in dict.fromkeys(
+        space.start(*pair) for pair in (*space.starts, *more_starts)
+    ):
         objective = make()
         found = descend(objective, space, theta, _SCOUTING_ITERATIONS, precision)
         scouts.append((found, objective))

@@ -151,6 +151,12 @@ def export(model: Model, width: int = 1024) -> Exported:
         for j, each in enumerate(layer.heads)
         for name in ("keys", "absolute", "root")
     }
+    facts |= {
+        f"layers.{i}.heads.{j}.kernel": naming.name_of(each.kernel)
+        for i, layer in enumerate(parts.layers)
+        for j, each in enumerate(layer.heads)
+        if each.kernel
+    }
     shapes = tuple((name, a.shape) for name, a in params.items())
     module = PaperNetwork(jax.tree.structure(parts), shapes, weights.kernel)
     return Exported(params | {k: np.array(v) for k, v in facts.items()}, module, params)

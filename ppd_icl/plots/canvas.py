@@ -4,11 +4,16 @@ import io
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+from matplotlib import dates, ticker
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 
 from ppd_icl import files
 from ppd_icl.errors import require
+
+SHOWN = 5000
 
 
 class _Figure(Figure):
@@ -33,6 +38,30 @@ def panels(
 def literal(text: object) -> str:
     """A user's text, with no `$` left to start mathematics."""
     return str(text).replace("$", r"\$")
+
+
+def some(table: pd.DataFrame) -> pd.DataFrame:
+    """More rows than these would only be slow, and hide what lies under them."""
+    return table.sample(SHOWN, random_state=0) if len(table) > SHOWN else table
+
+
+def on_axis(values: pd.Series) -> NDArray:
+    """Dates in UTC, and durations in days."""
+    if values.dtype.kind == "m":
+        return (values / pd.Timedelta(days=1)).to_numpy()
+    is_zoned = values.dtype.kind == "M" and values.dt.tz
+    return (values.dt.tz_convert(None) if is_zoned else values).to_numpy()
+
+
+def tidy_ticks(ax: Any) -> None:
+    """Dates without their repeated parts, and numbers without an offset."""
+    for axis in (ax.xaxis, ax.yaxis):
+        if isinstance(axis.get_major_locator(), dates.DateLocator):
+            locator = dates.AutoDateLocator(minticks=3, maxticks=7)
+            axis.set_major_locator(locator)
+            axis.set_major_formatter(dates.ConciseDateFormatter(locator))
+        elif isinstance(axis.get_major_formatter(), ticker.ScalarFormatter):
+            axis.get_major_formatter().set_useOffset(False)
 
 
 def check_format(path: files.PathLike | None) -> None:

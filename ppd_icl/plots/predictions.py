@@ -1,4 +1,4 @@
-"""Predictions on a table: a band, maps, predicted against observed, calibration.
+"""Predictions on a table: a band, predicted against observed, and calibration.
 
 A `summary` is a DataFrame with the columns `mean`, `low` and `high`; the last two
 are the 5% and 95% quantiles.
@@ -12,34 +12,29 @@ import pandas as pd
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from ppd_icl.plots.canvas import literal, panels
+from ppd_icl.plots.canvas import literal, on_axis, panels, some, tidy_ticks
+from ppd_icl.plots.maps import frame, placed
 
-_TITLES = {"mean": "mean", "low": "5% quantile", "high": "95% quantile"}
 _SIDES = {-1: ("kv", "at most"), 0: ("k.", "data"), 1: ("k^", "at least")}
-
-# More rows than this would only be slow, and would hide what lies under them.
-_SHOWN = 5000
-
-
-def _some(table: pd.DataFrame) -> pd.DataFrame:
-    return table.sample(_SHOWN, random_state=0) if len(table) > _SHOWN else table
 
 
 def band(
     X: pd.DataFrame,
     y: pd.Series,
-    queries: NDArray,
+    queries: Any,
     summary: pd.DataFrame,
     columns: Mapping[str, NDArray] | None = None,
 ) -> Figure:
     """`columns` are any `noise_sd` and `censored` of the data."""
     figure, [[ax]] = panels(size=(7, 4.2))
-    order = np.argsort(queries[:, 0])
-    x, summary = queries[order, 0], summary.iloc[order]
+    x = on_axis(pd.DataFrame(queries).iloc[:, 0])
+    x, summary = np.sort(x), summary.iloc[np.argsort(x)]
     ax.fill_between(x, summary.low, summary.high, alpha=0.25, label="5% to 95%")
     ax.plot(x, summary["mean"], marker="o" if len(x) < 20 else None, label="mean")
-    data = pd.DataFrame({"x": X.iloc[:, 0], "y": y, "censored": 0, **(columns or {})})
-    data = _some(data.dropna())
+    data = pd.DataFrame(
+        {"x": on_axis(X.iloc[:, 0]), "y": y, "censored": 0, **(columns or {})}
+    )
+    data = some(data.dropna())
     for side, rows in data.groupby("censored"):
         style, label = _SIDES[int(side)]  # type: ignore[arg-type]
         ax.errorbar(
@@ -54,55 +49,14 @@ def band(
         )
     ax.set(xlabel=literal(X.columns[0]), ylabel=literal(y.name))
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
-    return figure
-
-
-def maps(
-    X: pd.DataFrame,
-    y: pd.Series,
-    queries: NDArray,
-    summaries: Mapping[str, pd.DataFrame],
-    shape: tuple[int, ...] | None = None,
-) -> Figure:
-    """A row of three maps for each summary; each column has one colour scale.
-
-    Args:
-      shape: of the grid that the queries form, if they form one.
-    """
-    figure, axes = panels(len(summaries), 3, (4.0, 3.5), sharex=True, sharey=True)
-    samples, size = _some(X).to_numpy(), np.clip(40_000 / len(queries), 0.5, 34)
-    for column, (key, title) in zip(axes.T, _TITLES.items(), strict=True):
-        values = pd.concat(summary[key] for summary in summaries.values())
-        colours = {"vmin": values.min(), "vmax": values.max(), "rasterized": True}
-        for ax, (name, summary) in zip(column, summaries.items(), strict=True):
-            if shape:
-                east, north, z = (
-                    np.reshape(a, shape) for a in (*queries.T, summary[key].to_numpy())
-                )
-                image = ax.pcolormesh(east, north, z, **colours)
-                ax.set(xlim=east[[0, -1], 0], ylim=north[0, [0, -1]])
-            else:
-                image = ax.scatter(
-                    *queries.T, c=summary[key], s=size, linewidths=0, **colours
-                )
-            ax.plot(
-                *samples.T, "k.", markersize=1.5 if len(X) < _SHOWN else 0.3, alpha=0.6
-            )
-            ax.set_title(f"{name}: {title}" if name else title, fontsize=10)
-            ax.set(xlabel=literal(X.columns[0]), ylabel=literal(X.columns[1]))
-            ax.ticklabel_format(useOffset=False)
-            ax.locator_params(nbins=4)
-            ax.label_outer()
-        figure.colorbar(
-            image, ax=list(column), label=literal(y.name), aspect=20 * len(column)
-        )
+    tidy_ticks(ax)
     return figure
 
 
 def _against_observed(
     ax: Any, observed: Any, summary: pd.DataFrame, target: object
 ) -> None:
-    summary = _some(summary.assign(observed=np.asarray(observed)))
+    summary = some(summary.assign(observed=np.asarray(observed)))
     observed = summary.observed
     ax.vlines(
         observed, summary.low, summary.high, alpha=0.2, linewidth=0.8, label="5% to 95%"
@@ -141,7 +95,7 @@ def reliability(
     )
     ax.plot([0, 1], [0, 1], "k--", linewidth=1)
     ax.plot(given, seen, "o-", label="groups of equal size")
-    shown = _some(rows)
+    shown = some(rows)
     ax.plot(shown["mean"], shown.observed, "k|", alpha=0.3, label="rows")
     ax.set(
         xlabel=f"predicted probability of {literal(target)}",
@@ -152,12 +106,45 @@ def reliability(
     return figure
 
 
-def calibration(held_out: pd.DataFrame, target: object) -> Figure:
-    """From `cross_validate`: coverage against its level, and the predictions."""
+def _residuals(ax: Any, along: Any, rows: pd.DataFrame, label: str) -> None:
+    ax.axhspan(-1.96, 1.96, color="0.9", label="should hold 95%")
+    ax.axhline(0, color="k", linestyle="--", linewidth=1)
+    ax.plot(along, rows.residual, ".", markersize=4)
+    ax.set(xlabel=label, ylabel="residual, in sd")
+    ax.legend(loc="upper left")
+    tidy_ticks(ax)
+
+
+def _residuals_in_place(
+    ax: Any, rows: pd.DataFrame, X: pd.DataFrame | None, lonlat: Any
+) -> None:
+    """On a map, or along a time or a lone feature, or else in the table's order."""
+    columns = [] if X is None else [k for k in X if X[k].dtype.kind != "O"]
+    times = [k for k in columns if X is not None and X[k].dtype.kind == "M"]
+    if X is None or not (times or lonlat or len(columns) in (1, 2)):
+        _residuals(ax, rows.row, rows, "row")
+    elif len(columns) == 1 or (times and not lonlat):
+        name = (times or columns)[0]
+        _residuals(ax, on_axis(X[name].iloc[rows.row]), rows, literal(name))
+    else:
+        X = X.iloc[:, list(lonlat)] if lonlat else X[columns]
+        where = placed(X.iloc[rows.row], X, bool(lonlat))
+        dots = ax.scatter(*where, c=rows.residual, s=12, cmap="RdBu_r", vmin=-3, vmax=3)
+        ax.figure.colorbar(dots, ax=ax, label="residual, in sd", extend="both")
+        frame(ax, X, where, bool(lonlat))
+
+
+def calibration(
+    held_out: pd.DataFrame,
+    target: object,
+    X: pd.DataFrame | None = None,
+    lonlat: tuple[int, int] | None = None,
+) -> Figure:
+    """From `cross_validate`: coverage, the predictions, and their residuals."""
     if "pit" not in held_out:
         name, rows = next(iter(held_out.groupby("model", sort=False)))
         return reliability(rows.observed, rows, target, f"{name}, held out")
-    figure, [[left, right]] = panels(1, 2, (5, 4.5))
+    figure, [[left, right], below] = panels(2, 2, (5, 4.2))
     levels, models = np.linspace(0, 1, 101), held_out.groupby("model", sort=False)
     for (name, rows), style in zip(models, ("-", "--", ":"), strict=False):
         widths = 2 * (rows.pit.dropna() - 0.5).abs().to_numpy()
@@ -173,4 +160,7 @@ def calibration(held_out: pd.DataFrame, target: object) -> Figure:
     name, first = next(iter(models))
     _against_observed(right, first.observed, first, target)
     right.set_title(f"{name}, held out")
+    first = some(first)
+    _residuals(below[0], first["mean"], first, f"predicted {literal(target)}")
+    _residuals_in_place(below[1], first, X, lonlat)
     return figure

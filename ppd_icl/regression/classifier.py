@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -15,7 +14,9 @@ from ppd_icl import files, limits, naming
 from ppd_icl.errors import require
 from ppd_icl.regression import estimator_file
 from ppd_icl.regression.estimator import PPDRegressor
+from ppd_icl.regression.features import Features
 from ppd_icl.regression.observed import Observed
+from ppd_icl.tables.schema import Schema, unmasked
 
 FORMAT, FORMAT_VERSION = "ppd-icl classifier", 1
 
@@ -44,18 +45,16 @@ class PPDClassifier(ClassifierMixin, BaseEstimator):
     lonlat: bool = False
     max_fit_rows: int = 1500
     neighbors: int | None = None
+    period: ArrayLike | None = None
+    anisotropy: str = "axes"
 
     def _regressor(self) -> PPDRegressor:
         """What one class is fitted with, on labels that are 0 or 1."""
         return PPDRegressor(likelihood="bernoulli", **self.get_params(deep=False))
 
-    def _named(self, x: NDArray) -> Any:
-        names = getattr(self, "feature_names_in_", None)
-        return x if names is None else pd.DataFrame(x, columns=names)
-
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """`y` has any labels that can be sorted, [rows]."""
-        x, labels = validate_data(self, X, y, dtype=np.float64)
+        _, labels = validate_data(self, Schema.of(X).encode(X), unmasked(y))
         check_classification_targets(labels)
         classes, codes = np.unique(labels, return_inverse=True)
         require(
@@ -64,7 +63,7 @@ class PPDClassifier(ClassifierMixin, BaseEstimator):
             f"to {limits.MAX_CLASSES}",
         )
         self.estimators_ = [
-            self._regressor().fit(self._named(x), 1.0 * (codes == code))
+            self._regressor().fit(X, 1.0 * (codes == code))
             for code in range(len(classes) == 2, len(classes))
         ]
         self.classes_ = classes
@@ -73,12 +72,11 @@ class PPDClassifier(ClassifierMixin, BaseEstimator):
     def predict_log_proba(self, X: ArrayLike) -> NDArray:
         """[rows, classes]. Columns of X are matched by name."""
         check_is_fitted(self)
-        x = validate_data(
-            self, self.estimators_[0]._in_order(X), dtype=np.float64, reset=False
+        first = self.estimators_[0]
+        validate_data(
+            self, first.features_.schema.encode(first._in_order(X)), reset=False
         )
-        each = [
-            model.predict_distribution(self._named(x)) for model in self.estimators_
-        ]
+        each = [model.predict_distribution(X) for model in self.estimators_]
         log_p = [predictive.log_density(1) for predictive in each]
         log_p = [each[0].log_density(0), *log_p] if len(each) == 1 else log_p
         return special.log_softmax(np.stack(log_p, 1), 1)
@@ -102,7 +100,7 @@ class PPDClassifier(ClassifierMixin, BaseEstimator):
         labels = np.stack([model.y_train_ for model in self.estimators_])
         content = {
             "params": estimator_file.plain(self.get_params(deep=False)),
-            "feature_names": getattr(self, "feature_names_in_", None),
+            **self.estimators_[0].features_.stored(),
             "classes": self.classes_,
             "fitted": [model.fitted_.hyperparameters for model in self.estimators_],
             "rows": estimator_file.pack(x=self.estimators_[0].X_train_, y=labels),
@@ -118,12 +116,12 @@ class PPDClassifier(ClassifierMixin, BaseEstimator):
         stored = files.read_json(path, FORMAT, FORMAT_VERSION)
         with files.damage_reported(path, "fit and save the model again"):
             params = estimator_file.admitted(stored["params"], allow, path)
-            names = stored["feature_names"]
             rows, classes = (
                 estimator_file.unpack(stored["rows"]),
                 np.array(stored["classes"]),
             )
             x, places = rows["x"], np.arange(len(rows["x"]))
+            features = Features.restored(stored, x.shape[1])
             parts = [
                 (
                     Observed(x, y, {}, places),
@@ -132,10 +130,10 @@ class PPDClassifier(ClassifierMixin, BaseEstimator):
                 for y, fitted in zip(rows["y"], stored["fitted"], strict=True)
             ]
         restored = cls(**params | changes)
-        validate_data(restored, x if names is None else pd.DataFrame(x, columns=names))
+        features.describe(restored)
         params = restored._regressor().get_params(deep=False)
         saved = (
-            estimator_file.Saved(params, names, "y", {}, *part, len(x))
+            estimator_file.Saved(params, features, "y", {}, *part, len(x))
             for part in parts
         )
         restored.estimators_ = [PPDRegressor._restore(each, {}) for each in saved]

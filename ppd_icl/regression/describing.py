@@ -1,5 +1,6 @@
 """What the `predict` command says of a fitted model, and what it draws."""
 
+import collections
 import logging
 from typing import Any
 
@@ -8,8 +9,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ppd_icl import files
-from ppd_icl.regression import validation
+from ppd_icl.regression import checkups, validation
 from ppd_icl.regression.estimator import PPDRegressor
+from ppd_icl.regression.features import Features
 
 logger = logging.getLogger("ppd_icl")
 
@@ -25,8 +27,13 @@ def describe_fit(fitted: PPDRegressor) -> None:
         logger.info(
             f"censored: {np.sum(sides < 0):,} at most, {np.sum(sides > 0):,} at least"
         )
-    values = fitted.fitted_.hyperparameters | {"prior_mean": fitted.prior_mean_}
-    logger.info(" ".join(f"{name}={_digits(value)}" for name, value in values.items()))
+    values = fitted.hyperparameters_ | {"prior_mean": fitted.prior_mean_}
+    lines = collections.defaultdict(list)
+    for name, value in values.items():
+        owner, _, role = name.rpartition(".")
+        lines[owner and f"{owner}: "].append(f"{role}={_digits(value)}")
+    for owner, words in lines.items():
+        logger.info(owner + " ".join(words))
     among = f", on each query's {fitted.neighbors_} nearest rows" * bool(
         fitted.neighbors_
     )
@@ -49,15 +56,17 @@ def describe_fit(fitted: PPDRegressor) -> None:
 
 
 def describe_neighbors(fitted: PPDRegressor, queries: NDArray) -> None:
-    X = pd.DataFrame(queries, columns=fitted._feature_names())
-    gaps = fitted.check_neighbors(
-        X if hasattr(fitted, "feature_names_in_") else queries
-    )
+    gaps = checkups.doubled(fitted.fitted_, queries, 256)
     logger.info(
         f"with twice the neighbours, on a sample of the queries, the mean moves by "
         f"{gaps['mean']['median']:.2g} sd (95% under {gaps['mean'].q95:.2g}) and the "
         f"sd by {gaps.sd['median']:.1%} (95% under {gaps.sd.q95:.1%})"
     )
+
+
+def is_drawn_in_place(features: Features) -> bool:
+    """As a band or as maps. Otherwise a plot sets predictions against observations."""
+    return features.width <= 2 and not features.schema.levels
 
 
 def plot(
@@ -67,22 +76,23 @@ def plot(
     shape: tuple[int, ...] | None,
     path: files.PathLike,
 ) -> None:
-    """`summary` has the column `observed`, and any `exposure` of the queries."""
-    from ppd_icl.plots import canvas, predictions  # Matplotlib is slow to import.
+    """`summary` has `sd`, `observed`, any `p_exceeds_…` and any `exposure`."""
+    from ppd_icl.plots import canvas, maps, predictions  # Matplotlib is slow to import.
 
     (X, y), columns = fitted.training_table(), fitted.observed_.columns
-    options = fitted.fitted_.options
-    if X.shape[1] == 1:
+    options, features = fitted.fitted_.options, fitted.features_
+    if is_drawn_in_place(features):
         if "exposure" in columns:  # Counts can be compared only as rates.
             y = (y / columns["exposure"]).rename(f"{y.name} per unit of exposure")
-            summary = summary[["mean", "low", "high"]].div(
-                summary.get("exposure", 1), axis=0
-            )
+            counts = ["mean", "low", "high", "sd"]
+            summary[counts] = summary[counts].div(summary.get("exposure", 1), axis=0)
         if options.latent and not options.likelihood.additive:  # f is on another scale.
             y = (np.nan * y).rename(f"f, of {y.name}")
-        figure = predictions.band(X, y, x, summary, columns)
-    elif X.shape[1] == 2:
-        figure = predictions.maps(X, y, x, {"": summary}, shape)
+        if features.width == 1:
+            figure = predictions.band(X, y, features.table(x), summary, columns)
+        else:
+            queries = features.table(x)
+            figure = maps.maps(X, y, queries, {"": summary}, shape, features.lonlat)
     else:
         title = "the queries"
         if summary.observed.isna().all():

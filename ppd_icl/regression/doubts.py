@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from ppd_icl import sharding
+from ppd_icl import kernels, sharding
 from ppd_icl.errors import warn
 from ppd_icl.gp import neighbors
 from ppd_icl.gp.fit import Fit
@@ -41,13 +41,17 @@ def warn_about_fit(
             "the data look like pure noise: the fit hardly beats a constant; check "
             "the target and the features, or add rows"
         )
-    is_ridge = not is_noise and np.ptp(np.log(fit.gp.lengthscale)) < np.log(30)
+    at_bound, is_ridge = fit.at_bound, False
+    if options.has_formula:  # It speaks for its own parameters.
+        at_bound = [each for each in at_bound if each[0] == "noise"]
+    else:
+        is_ridge = not is_noise and np.ptp(np.log(fit.gp.lengthscale)) < np.log(30)
     harmless = {
         ("noise", "lower"): has_bars,  # They explain all of it.
         ("amplitude", "upper"): options.likelihood.labels.is_binary,  # Clean classes.
         ("lengthscale", "upper"): is_ridge,  # All grew with the amplitude.
     }
-    for name, index, side in fit.at_bound:
+    for name, index, side in at_bound:
         of = f" of {lengthscale_names[index]}" if name == "lengthscale" else ""
         meaning = _MEANINGS.get((name, side), "do not trust it; give it if it is known")
         if not harmless.get((name, side)):
@@ -67,7 +71,9 @@ def _left_out(gp: GP, rows: Context) -> tuple[NDArray, NDArray, float]:
     if n > _CHECKED:
         even = np.arange(half) * n // half
         checked = np.union1d(even, np.argpartition(-abs(rows.y), half)[:half])
-    near = neighbors.others(rows.x / gp.lengthscale, checked, _OTHERS)
+    near = neighbors.others(
+        kernels.place(gp.kernel, rows.x / gp.lengthscale), checked, _OTHERS
+    )
     variance = rows.extra.get("error_bar", 0 * rows.y) ** 2
     groups = neighbors.gather(rows.x, rows.y, variance, checked, near)
     with sharding.float64_on_host(), np.errstate(all="ignore"):

@@ -6,16 +6,18 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import assert_all_finite, check_is_fitted, validate_data
 
 from ppd_icl import constructions, files, limits, naming
-from ppd_icl.errors import require, warn
+from ppd_icl.errors import InputError, require, warn
 from ppd_icl.options import Arguments, Options
 from ppd_icl.regression import checkups, estimator_file, fitting, observed
+from ppd_icl.regression.features import Features
 from ppd_icl.regression.fitted import Fitted
 from ppd_icl.regression.joint import Joint, check_draws
 from ppd_icl.regression.observed import Observed
 from ppd_icl.regression.predictive import Predictive, warn_of
+from ppd_icl.tables.schema import Schema, unmasked
 
 
 class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
@@ -25,11 +27,13 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
     marginal likelihood.
 
     Args:
-      kernel: `rbf`, `matern12`, `matern32`, `matern52`, `linear`, or a function.
-      lengthscale: one number, or one for each feature.
+      kernel: `rbf`, `matern12`, `matern32`, `matern52`, `linear` or `periodic`; a
+        function; or sums and products of names, such as `linear+periodic(time)*rbf`.
+      lengthscale: one number, or one for each feature. For dates it is in days.
       amplitude: the function's prior sd.
       noise: the noise's sd, or Student-t's scale. It may be 0 beside error bars.
       prior_mean: of the function. By default the target's average, or else fitted.
+        `estimated` is ordinary kriging: the sd includes the doubt about the mean.
       construction: `auto`, `newton_schulz`, `conjugate_gradient`, `momentum`,
         `richardson`, `jacobi`, `mixture`, `expectation_propagation`, or a function
         `(gp, depth) -> Transformer`. `auto` chooses between the first two, and takes
@@ -59,9 +63,14 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
       df: Student-t's degrees of freedom. By default 4.
       neighbors: each query attends to this many nearest rows only. By default it
         attends to all, or to 64 if there are too many.
+      period: one for each `periodic` in the kernel. By default it is found.
+      anisotropy: `axes` gives each feature a lengthscale, and `none` one to them all.
+        `rotated` also fits the axes' directions.
 
     Attributes:
-      lengthscale_, amplitude_, noise_, prior_mean_: given or fitted.
+      lengthscale_, amplitude_, noise_, prior_mean_: given or fitted. A sum has no one
+        lengthscale, and its amplitude is that of all terms together.
+      hyperparameters_: all that was given or fitted, each term's too, by name.
       neighbors_: the number in use, or None for all rows.
       construction_, precision_: the names of those in use; `exact` for the closed form.
       mixture_: for a mixture, a DataFrame of the settings and their weights.
@@ -78,43 +87,66 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
         """Fits the hyperparameters that were not given, and reads the rows.
 
         Args:
+          X: [rows, features]. A DataFrame may hold dates, text and categories.
           noise_sd: each label's known error bar, [rows], in the target's units.
           censored: [rows]: −1 where the true value is at most y, 1 where it is at
             least y, and 0 where it is y.
           exposure: for counts, what each one's rate is multiplied by, [rows].
         """
         columns = {"noise_sd": noise_sd, "censored": censored, "exposure": exposure}
-        return self._fit(X, y, columns, None)
-
-    def _observed(self, X: Any, y: Any, columns: dict, first: int | None) -> Observed:
-        """`first` is the number of rows before these, or None if they start afresh."""
-        x, labels = validate_data(
-            self, X, y, dtype=np.float64, y_numeric=True, reset=first is None
-        )
-        rows = observed.row_names(y, len(x), first or 0)
-        checked = observed.checked_columns(rows, **columns)
-        return Observed(np.array(x), np.array(labels, np.float64), checked, rows)
-
-    def _fit(self, X: Any, y: Any, columns: dict, known: dict[str, Any] | None) -> Self:
-        data, name = self._observed(X, y, columns, None), getattr(y, "name", None)
-        options = self._options_for(data.x.shape, data.is_censored)
-        fitted = fitting.fit(data, self._feature_names(), options, known)
-        self._keep(fitted, data)
+        schema = Schema.of(X)
+        data, name = self._observed(X, y, columns, schema), getattr(y, "name", None)
+        names = getattr(self, "feature_names_in_", None)
+        self._fit(data, Features.of(data.x.shape[1], names, schema, self.lonlat), None)
         self.target_name_ = name if isinstance(name, str) else "y"
         names = {k: getattr(v, "name", None) for k, v in columns.items()}
         self.column_names_ = {k: v for k, v in names.items() if isinstance(v, str)}
-        self.n_fitted_rows_, values = len(data.y), fitted.hyperparameters
-        self.lengthscale_ = values["lengthscale"]
-        self.amplitude_ = float(values["amplitude"])
-        self.noise_: Any = float(values["noise"]) if "noise" in values else None
-        self.prior_mean_ = fitted.units.y_centre
         return self
 
+    def _observed(
+        self, X: Any, y: Any, columns: dict, schema: Schema, first: int | None = None
+    ) -> Observed:
+        """`first` is the number of rows before these, or None if they start afresh."""
+        require(
+            getattr(getattr(y, "dtype", None), "kind", "f") not in "mM",
+            "the target holds dates or durations; convert it to numbers, such as days",
+        )
+        checks = {"dtype": np.float64, "y_numeric": True, "reset": first is None}
+        x, labels = validate_data(self, schema.encode(X), unmasked(y), **checks)
+        labels = np.array(labels, np.float64)
+        assert_all_finite(labels, input_name="y")
+        rows = observed.row_names(y, len(x), first or 0)
+        return Observed(
+            np.array(x), labels, observed.checked_columns(rows, **columns), rows
+        )
+
+    def _fit(
+        self, data: Observed, features: Features, known: dict[str, Any] | None
+    ) -> None:
+        options = self._options_for(data.x.shape, data.is_censored, features.schema)
+        fitted = fitting.fit(data, features, options, known)
+        self._keep(fitted, data, features)
+        self.n_fitted_rows_, values = len(data.y), fitted.hyperparameters
+        self.hyperparameters_: dict[str, Any] = {
+            name: np.array(v)
+            if "lengthscale" in name or np.size(v) > 1
+            else np.ravel(v).item()
+            for name, v in values.items()
+        }
+        self.lengthscale_: Any = self.hyperparameters_.get("lengthscale")
+        total = float(fitted.gps[0].amplitude * fitted.units.y_scale)
+        self.amplitude_ = self.hyperparameters_.get("amplitude", total)
+        self.noise_: Any = self.hyperparameters_.get("noise")
+
     def _options_for(
-        self, shape: Any, is_censored: bool, neighbors_so_far: int | None = None
+        self,
+        shape: Any,
+        is_censored: bool,
+        schema: Schema,
+        neighbors_so_far: int | None = None,
     ) -> Options:
         limits.check_table(*shape)
-        options = self._options(shape[0], is_censored)
+        options = self._options(shape[0], is_censored, bool(schema.levels))
         if options.neighbors and not (self.neighbors or neighbors_so_far):
             warn(
                 f"{shape[0]:,} rows are too many for attention over all pairs, so "
@@ -123,7 +155,7 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
             )
         return options
 
-    def _keep(self, fitted: Fitted, data: Observed) -> None:
+    def _keep(self, fitted: Fitted, data: Observed, features: Features) -> None:
         """Prepares the solver first, so that a refusal changes nothing."""
         (construction, dtype), options = fitted.prepared.plan.key, fitted.options
         if options.model:
@@ -136,6 +168,7 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
         self.precision_, self.mixture_ = dtype.name, fitted.mixture_table()
         self.fitted_, self.observed_, self.neighbors_ = fitted, data, options.neighbors
         self.X_train_, self.y_train_ = data.x, data.y
+        self.features_, self.prior_mean_ = features, fitted.prior_mean
 
     def partial_fit(
         self,
@@ -151,30 +184,34 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
         """
         columns = {"noise_sd": noise_sd, "censored": censored, "exposure": exposure}
         if not hasattr(self, "fitted_"):
-            return self._fit(X, y, columns, None)
-        more = self._observed(self._in_order(X), y, columns, len(self.y_train_))
-        data = self.observed_.joined(more)
-        options = self._options_for(data.x.shape, data.is_censored, self.neighbors_)
-        self._keep(fitting.extend(self.fitted_, data, options), data)
+            return self.fit(X, y, **columns)
+        X = self._in_order(X)
+        schema = self.features_.schema.extended(X)
+        more = self._observed(X, y, columns, schema, len(self.y_train_))
+        self._extend(more, self.features_._replace(schema=schema))
         return self
 
-    def _feature_names(self) -> list[str]:
-        numbered = [f"x{i}" for i in range(self.n_features_in_)]
-        return list(getattr(self, "feature_names_in_", numbered))
+    def _extend(self, more: Observed, features: Features) -> None:
+        data = self.observed_.joined(more)
+        options = self._options_for(
+            data.x.shape, data.is_censored, features.schema, self.neighbors_
+        )
+        self._keep(fitting.extend(self.fitted_, data, options), data, features)
 
     def training_table(self) -> tuple[pd.DataFrame, pd.Series]:
         """The rows that predictions are conditioned on, under their names."""
-        X = pd.DataFrame(self.X_train_, columns=self._feature_names())
-        return X, pd.Series(self.y_train_, name=self.target_name_)
+        y = pd.Series(self.y_train_, name=self.target_name_)
+        return self.features_.table(self.X_train_), y
 
     def _in_order(self, X: Any) -> Any:
-        names = self._feature_names()
+        names = self.features_.names
         is_named = isinstance(X, pd.DataFrame) and set(names) <= set(X.columns)
         return X[names] if is_named else X
 
     def _queries(self, X: Any) -> NDArray:
         check_is_fitted(self)
-        return validate_data(self, self._in_order(X), dtype=np.float64, reset=False)
+        X = self.features_.schema.encode(self._in_order(X))
+        return validate_data(self, X, dtype=np.float64, reset=False)
 
     def predict_distribution(
         self,
@@ -281,32 +318,28 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
         )
         changes: dict[str, Any] = dict.fromkeys(("bins", "bin_range", "checkpoint"))
         changes |= {"exact": True, "precision": "float64", "neighbors": self.neighbors_}
-        changes["kernel"] = self.fitted_.options.kernel
+        if self.fitted_.options.model:
+            changes["kernel"] = self.fitted_.options.kernel
         return self._restore(self._saved(), changes)
 
     def _saved(self) -> estimator_file.Saved:
         params = self.get_params(deep=False) | {
             "checkpoint": self.fitted_.options.model
         }
-        names = getattr(self, "feature_names_in_", None)
-        rows = names, self.target_name_, self.column_names_, self.observed_
+        rows = self.features_, self.target_name_, self.column_names_, self.observed_
         return estimator_file.Saved(
             params, *rows, self.fitted_.hyperparameters, self.n_fitted_rows_
         )
 
     @classmethod
     def _restore(cls, saved: estimator_file.Saved, changes: dict[str, Any]) -> Self:
-        def inputs(part: Observed) -> tuple[Any, pd.Series, dict[str, Any]]:
-            names = saved.feature_names
-            X = part.x if names is None else pd.DataFrame(part.x, columns=names)
-            return X, pd.Series(part.y, part.rows, name=saved.target_name), part.columns
-
         first, restored = saved.fitted_rows, cls(**saved.params | changes)
-        restored._fit(*inputs(saved.data.take(slice(first))), saved.fitted)
+        saved.features.describe(restored)
+        restored._fit(saved.data.take(slice(first)), saved.features, saved.fitted)
+        restored.target_name_ = saved.target_name
         restored.column_names_ = saved.column_names
         if first < len(saved.data.y):
-            X, y, columns = inputs(saved.data.take(slice(first, None)))
-            restored.partial_fit(X, y, **columns)
+            restored._extend(saved.data.take(slice(first, None)), saved.features)
         return restored
 
     def save(self, path: files.PathLike) -> None:
@@ -326,4 +359,10 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
             on, such as `bins`, `latent` or `tolerance`.
         """
         estimator_file.check_changes(changes)
-        return cls._restore(estimator_file.read(path, allow), changes)
+        saved = estimator_file.read(path, allow)
+        try:
+            return cls._restore(saved, changes)
+        except KeyError as name:
+            raise InputError(
+                f"{path} is damaged: it lacks {name}; fit it again"
+            ) from None

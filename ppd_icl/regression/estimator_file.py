@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ppd_icl import files, likelihoods, naming
 from ppd_icl.errors import require
+from ppd_icl.regression.features import Features
 from ppd_icl.regression.observed import Observed
 from ppd_icl.training import model_file
 
@@ -17,12 +18,12 @@ FORMAT, FORMAT_VERSION = "ppd-icl regressor", 3
 # The arguments that the fitted values depend on.
 _FITTED_WITH = {"kernel", "lengthscale", "amplitude", "noise", "prior_mean"}
 _FITTED_WITH |= {"target_transform", "lonlat", "checkpoint", "max_fit_rows"}
-_FITTED_WITH |= {"likelihood", "df"}
+_FITTED_WITH |= {"likelihood", "df", "period", "anisotropy"}
 
 
 class Saved(NamedTuple):
     params: dict[str, Any]
-    feature_names: Any
+    features: Features
     target_name: str
     column_names: dict[str, str]
     data: Observed
@@ -64,6 +65,7 @@ def plain(params: dict[str, Any]) -> dict[str, Any]:
 
 def write(path: files.PathLike, saved: Saved) -> None:
     content = saved._replace(params=plain(saved.params))._asdict()
+    content |= content.pop("features").stored()
     x, y, columns, names = content.pop("data")
     numbers = {"numbers": names} if names.dtype.kind == "i" else {}
     content["rows"] = pack(x=np.asfortranarray(x), y=y, **columns, **numbers)
@@ -87,11 +89,11 @@ def read(path: files.PathLike, allow: naming.Allowed = None) -> Saved:
         params = admitted(stored["params"], allow, path)
         version = stored["format_version"]
         fitted = {k: np.asarray(v, float) for k, v in stored["fitted"].items()}
-        assert {"lengthscale", "amplitude"} <= fitted.keys()
+        assert {"lengthscale", "amplitude"} <= fitted.keys() or version > 2
         rows = unpack(stored["rows"]) if version > 2 else {k: stored[k] for k in "xy"}
         x, y = (np.ascontiguousarray(rows.pop(name), float) for name in "xy")
         numbers = rows.pop("numbers", np.arange(len(y)))
-        names = stored["feature_names"], stored["target_name"]
+        names = Features.restored(stored, x.shape[1]), stored["target_name"]
         # Version 1 had no rows but those that it was fitted on.
         first = stored["fitted_rows"] if version > 1 else len(y)
         data = Observed(x, y, rows, numbers)

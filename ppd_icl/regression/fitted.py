@@ -18,6 +18,7 @@ from ppd_icl.options import Options
 from ppd_icl.regression import certifying, labelling, observed
 from ppd_icl.regression.joint import Joint
 from ppd_icl.regression.predictive import Predictive
+from ppd_icl.solvers.kriging import Kriged
 from ppd_icl.solvers.solver import Solution
 from ppd_icl.tasks import Context
 from ppd_icl.units import Units
@@ -42,7 +43,7 @@ class Fitted:
     hyperparameters: dict[str, Any]
     edges: NDArray | None
 
-    def _prepare(self, earlier: solvers.Prepared | None = None) -> solvers.Prepared:
+    def _prepare(self, earlier: Any = None) -> solvers.Prepared | Kriged:
         options, gp = self.options, self.gps[0]
         sd = self.units.y_scale * np.hypot(gp.amplitude, gp.noise)
         share = certifying.share_of_tolerance(
@@ -50,10 +51,11 @@ class Fitted:
         )
         if not options.approximates:
             options = dataclasses.replace(options, tolerance=share * options.tolerance)
-        return solvers.Prepared(self.gps, self.rows, options, earlier)
+        kind = Kriged if options.estimates_mean else solvers.Prepared
+        return kind(self.gps, self.rows, options, earlier)
 
     @functools.cached_property
-    def prepared(self) -> solvers.Prepared:
+    def prepared(self) -> solvers.Prepared | Kriged:
         return self._prepare()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -64,6 +66,12 @@ class Fitted:
         """Itself, prepared without reading again the rows that it begins with."""
         vars(self)["prepared"] = self._prepare(earlier.prepared)
         return self
+
+    @property
+    def prior_mean(self) -> float:
+        """The estimate, where one is made for all queries."""
+        shift = self.prepared.mean if isinstance(self.prepared, Kriged) else None
+        return self.units.y_centre + self.units.y_scale * (shift or 0.0)
 
     def mixture_table(self) -> pd.DataFrame | None:
         """A mixture's settings in the data's own units, and their weights."""

@@ -10,18 +10,21 @@ from numpy.typing import NDArray
 from ppd_icl import kernels
 from ppd_icl.errors import require
 from ppd_icl.gp import fit as gp_fit
+from ppd_icl.gp import terms
 from ppd_icl.likelihoods import survey
 from ppd_icl.options import Options
 from ppd_icl.regression import doubts, hyperparameters, observed
 from ppd_icl.regression.edges import with_edges
+from ppd_icl.regression.features import Features
 from ppd_icl.regression.fitted import Fitted
+from ppd_icl.regression.formulas import Bound
 from ppd_icl.regression.observed import Observed
 from ppd_icl.tasks import Context
-from ppd_icl.units import Units, is_constant, lonlat_columns, measure
+from ppd_icl.units import Units, embedded_columns, is_constant, measure
 
 
 def fit(
-    data: Observed, names: Sequence[str], options: Options, known: dict[str, Any] | None
+    data: Observed, features: Features, options: Options, known: dict[str, Any] | None
 ) -> Fitted:
     """`known` are hyperparameters from an earlier fit of these rows."""
     if model := options.model:
@@ -36,19 +39,25 @@ def fit(
     )
     options = dataclasses.replace(options, likelihood=likelihood)
     _check(data, options)
-    units, spread = _units(data, names, options)
-    if lonlat := units.lonlat:
-        names = ["distance", *(name for i, name in enumerate(names) if i not in lonlat)]
+    units, spread = _units(data, features, options)
+    bound = (
+        Bound(features.names, features.schema, units, options)
+        if options.has_formula
+        else None
+    )
     rows, is_new = _standard(data, units, options), known is None
-    known = known or hyperparameters.find(rows, names, units, spread, options)
+    names = _lengthscale_names(features.names, units)
+    known = known or hyperparameters.find(rows, names, units, spread, options, bound)
     if "prior_mean" in known:
         units = dataclasses.replace(units, y_centre=float(known["prior_mean"]))
+    if bound:
+        units, gp = bound.lifted(known, units, rows.x[:1])
+    else:
+        given = {"noise": 1.0} | {k: v for k, v in known.items() if k != "prior_mean"}
+        space = gp_fit.space_of(options.kernel, units.groups, units.standard(given))
+        gp = gp_fit.unfitted(space).gp
+    if bound or "prior_mean" in known:
         rows = _standard(data, units, options)
-
-    given = units.standard(
-        {"noise": 1.0} | {k: v for k, v in known.items() if k != "prior_mean"}
-    )
-    gp = gp_fit.fit(rows.x, rows.y, options.kernel, given, units.groups).gp
     gps = (
         hyperparameters.grid(gp, len(rows.y), units, options)
         if options.construction.mixes
@@ -96,13 +105,19 @@ def _labels(data: Observed, options: Options) -> NDArray:
     return np.log(data.y) if options.log else data.y
 
 
-def _units(
-    data: Observed, names: Sequence[str], options: Options
-) -> tuple[Units, float]:
+def _lengthscale_names(names: Sequence[str], units: Units) -> list[str]:
+    owners = [units.groups[c[0]] for c in embedded_columns(len(names), units.lonlat)]
+    return [
+        names[owners.index(group)] if owners.count(group) == 1 else "distance"
+        for group in range(len(units.x_scale))
+    ]
+
+
+def _units(data: Observed, features: Features, options: Options) -> tuple[Units, float]:
     """Also about how much f varies, in those units."""
-    lonlat = lonlat_columns(names) if options.lonlat else None
     # A given prior mean is the function's value at the origin, if there is one.
     centre = options.kernel in kernels.STATIONARY or options.prior_mean is None
+    centre |= not terms.is_plain(options.terms)
     y, mean, scale, spread = (
         _labels(data, options),
         options.prior_mean,
@@ -116,7 +131,8 @@ def _units(
         spread = np.hypot(spread, middle - mean)
         # Only additive noise lets the labels change their units with f.
         scale, spread = (spread, 1.0) if options.likelihood.additive else (1.0, spread)
-    return measure(data.x, y, mean, scale, lonlat, centre), spread
+    layout = list(features.schema.levels), options.anisotropy != "axes"
+    return measure(data.x, y, mean, scale, features.lonlat, centre, *layout), spread
 
 
 def _standard(data: Observed, units: Units, options: Options) -> Context:

@@ -10,11 +10,12 @@ import numpy as np
 from ppd_icl import limits
 from ppd_icl.errors import require, warn
 from ppd_icl.gp import fit as gp_fit
-from ppd_icl.gp.search import BOUNDS
+from ppd_icl.gp.search import BOUNDS, Space
 from ppd_icl.kernels import GP
 from ppd_icl.likelihoods.record import Row, rows_of
 from ppd_icl.options import Options
 from ppd_icl.regression import doubts
+from ppd_icl.regression.formulas import Bound
 from ppd_icl.tasks import Context
 from ppd_icl.units import Units, is_constant
 
@@ -29,7 +30,9 @@ def _given(options: Options, names: Sequence[str]) -> dict[str, Any]:
         given |= {"lengthscale": np.median(grid[0]), "noise": np.median(grid[1])}
     if not options.likelihood.has_noise:
         given["noise"] = 1.0  # Nothing reads it.
-    count = np.size(given["lengthscale"])
+    if options.has_formula:  # It knows its own.
+        given = {"noise": given["noise"]}
+    count = np.size(given.get("lengthscale", 1))
     require(
         count in (1, len(names)),
         f"{count} lengthscales for {', '.join(names)}; give one, or one for each",
@@ -37,33 +40,27 @@ def _given(options: Options, names: Sequence[str]) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _under_normal_noise(
-    rows: Context, given: dict[str, Any], units: Units, options: Options
-) -> gp_fit.Fit:
-    n, bars = len(rows.y), rows.extra.get("error_bar")
-    if n > 1 and len(given) < 3 and not rows.y.any():
+def _under_normal_noise(rows: Context, space: Space, options: Options) -> gp_fit.Fit:
+    n, bars, exact_rows = len(rows.y), rows.extra.get("error_bar"), options.max_fit_rows
+    if space.names and not rows.y.any():
         warn(
             "the target is constant, so that constant is predicted, and its sd means "
             "nothing"
         )
-        ones = np.ones(len(units.x_scale))
-        given = {"lengthscale": ones, "amplitude": 1, "noise": 1} | given
-    exact_rows = options.max_fit_rows
-    if n > exact_rows and len(given) < 3:
+        return gp_fit.unfitted(space)
+    if space.names and n > exact_rows:
         logger.info(f"fitting hyperparameters by the chain rule, on all {n:,} rows")
         # Queries that see only neighbours are best served by terms that do too.
         exact_rows *= not options.neighbors
-    return gp_fit.fit(
-        rows.x, rows.y, options.kernel, given, units.groups, bars, exact_rows
-    )
+    return gp_fit.fit(rows.x, rows.y, space, bars, exact_rows)
 
 
 def _by_propagation(
-    rows: Context, given: dict[str, Any], units: Units, spread: float, options: Options
+    rows: Context, space: Space, spread: float, options: Options
 ) -> gp_fit.Fit:
     x, each, most = rows.x, rows_of(rows.y, rows.extra), options.max_fit_rows
     fits_mean, likelihood = options.prior_mean is None, options.likelihood
-    if fits_mean or len(given) < 3:
+    if fits_mean or space.names:
         if len(x) > most:
             logger.info(
                 f"fitting hyperparameters on a random {most:,} of {len(x):,} rows"
@@ -79,26 +76,46 @@ def _by_propagation(
             "side), so nothing can be fitted; add other rows, or give every "
             "hyperparameter and the prior mean",
         )
-    space = gp_fit.space_of(x, options.kernel, given, units.groups)
     return gp_fit.propagate(likelihood, x, each, space, spread, fits_mean)
 
 
 def find(
-    rows: Context, names: Sequence[str], units: Units, spread: float, options: Options
+    rows: Context,
+    names: Sequence[str],
+    units: Units,
+    spread: float,
+    options: Options,
+    bound: Bound | None,
 ) -> dict[str, Any]:
-    """By name, in the table's units. Without a closed form the prior mean is one."""
+    """By name, in the table's units. Without a closed form the prior mean is one.
+
+    Args:
+      names: of the lengthscales.
+      bound: the kernel's formula, if it has one.
+    """
     given = units.standard(_given(options, names))
+    space = (
+        bound.space(rows, given)
+        if bound
+        else gp_fit.space_of(options.kernel, units.groups, given)
+    )
+    require(
+        len(rows.y) > 1 or not space.names,
+        "one row (1 sample) is too few to fit hyperparameters; add rows, or give "
+        "the lengthscale, amplitude and noise",
+    )
     if options.has_closed_form:
-        result = _under_normal_noise(rows, given, units, options)
+        result = _under_normal_noise(rows, space, options)
     else:
-        result = _by_propagation(rows, given, units, spread, options)
+        result = _by_propagation(rows, space, spread, options)
     doubts.warn_about_fit(result, names, options, "error_bar" in rows.extra)
-    if "lengthscale" not in given:
+    if "lengthscale" in space.bounds:
         varies = np.bincount(units.groups, ~is_constant(rows.x)) > 0
         for i in np.flatnonzero(~varies).tolist():
             warn(f"the feature {names[i]} is constant, and has no effect; leave it out")
-            result.gp.lengthscale[np.equal(units.groups, i)] = 1e30
-    found = units.own(result.gp)
+            if not bound:
+                result.gp.lengthscale[np.equal(units.groups, i)] = 1e30
+    found = bound.own(result, rows.x) if bound else units.own(result.gp)
     if not options.has_closed_form:
         found["prior_mean"] = units.y_centre + units.y_scale * result.mean
     if not options.likelihood.has_noise:

@@ -39,6 +39,8 @@ class Observed(NamedTuple):
 
     def take(self, index: Any) -> "Observed":
         columns = {name: values[index] for name, values in self.columns.items()}
+        if not np.any(columns.get("censored", 1)):
+            del columns["censored"]
         return Observed(self.x[index], self.y[index], columns, self.rows[index])
 
     def joined(self, more: "Observed") -> "Observed":

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import tqdm
 
-from ppd_icl import files, limits
+from ppd_icl import files, globe, limits
 from ppd_icl.errors import require, warn
 from ppd_icl.likelihoods.supports import SUPPORTS
 from ppd_icl.regression import describing, validation
@@ -21,7 +21,6 @@ from ppd_icl.regression.observed import COLUMNS
 from ppd_icl.regression.predictive import Predictive, warn_of
 from ppd_icl.tables import writing
 from ppd_icl.tables.queries import Batch, Grid, QueryFile
-from ppd_icl.units import on_globe
 
 BATCH = 16_384
 MAX_PLOTTED = 1_000_000
@@ -117,7 +116,7 @@ def _answers(
         for batch in queries.batches(limits.MAX_JOINT + 1 if request.draws else size):
             usable = np.isfinite(batch.x).all(1)
             if units.lonlat:
-                usable &= on_globe(batch.x, units.lonlat)
+                usable &= globe.holds(batch.x, units.lonlat)
             known = {}
             for name, values in batch.known.items():
                 neutral, is_allowed, _ = COLUMNS[name]
@@ -176,7 +175,8 @@ def write_predictions(
                 table = writing.beside(batch.columns, _placed(table, usable))
                 writing.append(table, file, index == 0)
             if request.plot:
-                summary = _placed(predictive.summary(), usable)
+                more = tables[0].filter(regex="^(sd$|p_exceeds_)")
+                summary = _placed(predictive.summary().join(more), usable)
                 plotted.append(
                     (batch.x, summary.assign(observed=batch.observed, **batch.known))
                 )
@@ -188,7 +188,7 @@ def write_predictions(
             skipped += int(np.sum(~usable))
         if request.plot:
             xs, summaries = zip(*plotted, strict=True)
-            x, summary = np.vstack(xs), pd.concat(summaries)
+            x, summary = np.vstack(xs), pd.concat(summaries, ignore_index=True)
             describing.plot(fitted, x, summary, queries.shape, request.plot)
 
     if depths and not fitted.exact:

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy import special
 
 from ppd_icl.evaluation.metrics import LEVELS
 from ppd_icl.likelihoods.supports import SUPPORTS, Support
@@ -18,6 +19,7 @@ def pointwise(
     """Each observation beside its prediction, and the scores that suit it.
 
     A count or a censored label has a range of levels, and `pit` is drawn from it.
+    `residual` is that level as a standard normal number: for a normal, the miss in sd.
     """
     table = predictive.summary().assign(observed=y)
     log_score, high = -predictive.log_density(y), predictive.cdf(y)
@@ -33,7 +35,8 @@ def pointwise(
         log_score = np.select(sides, tails, log_score)
         low, high = np.where(sides[0], 0, low), np.where(sides[1], 1, high)
     pit = low + (high - low) * np.random.default_rng(0).random(len(y))
-    return table.assign(pit=pit, log_score=log_score)
+    residual = special.ndtri(pit.clip(1e-15, 1 - 1e-15))
+    return table.assign(pit=pit, residual=residual, log_score=log_score)
 
 
 def summarize(rows: pd.DataFrame) -> pd.Series:
@@ -56,3 +59,33 @@ def summarize(rows: pd.DataFrame) -> pd.Series:
             summary["rmse"] **= 0.5
             summary["rmse_stderr"] /= 2 * summary["rmse"]
     return pd.Series(summary | {"unanswered": rows["mean"].isna().sum()})
+
+
+def advice(rows: pd.DataFrame) -> str | None:
+    """On the level that is furthest off, if by 3 standard errors and 3 points."""
+    if "pit" not in rows or len(rows := rows.dropna(subset="pit")) < 10:
+        return None
+    levels, z = np.array(LEVELS) / 100, rows.residual
+    held = np.array([((rows.pit - 0.5).abs() <= level / 2).mean() for level in levels])
+    gaps = held - levels
+    excess = abs(gaps) / np.maximum(3 * np.sqrt(levels * (1 - levels) / len(z)), 0.03)
+    if excess.max() <= 1:
+        return None
+    if z.skew() > 0.7 and rows.observed.min() > 0:
+        cure = "the misses are skewed upwards, so try --transform=log"
+    elif z.kurt() > 2:
+        cure = (
+            "a few misses are far larger than the rest, so try --likelihood=student_t"
+        )
+    elif gaps[excess.argmax()] < 0:
+        cure = (
+            "try a rougher kernel such as matern32, a trend such as linear+matern32, "
+            "or --prior_mean=estimated"
+        )
+    else:
+        cure = "try a smaller --noise, or --noise_column if the labels' errors differ"
+    level, share = levels[excess.argmax()], held[excess.argmax()]
+    return (
+        f"the {level:.0%} intervals hold {share:.0%} of the held-out rows, so they are "
+        f"too {'narrow' if share < level else 'wide'}; {cure}"
+    )

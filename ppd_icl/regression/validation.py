@@ -10,18 +10,21 @@ import tqdm
 from numpy.typing import ArrayLike
 from sklearn.base import clone
 from sklearn.model_selection import KFold
+from sklearn.utils import check_X_y
 
 from ppd_icl.distributions import Normal
 from ppd_icl.errors import require, require_choice
 from ppd_icl.gp import constant
 from ppd_icl.likelihoods.record import rows_of
-from ppd_icl.regression import labelling
+from ppd_icl.regression import labelling, splits
 from ppd_icl.regression.classifier import PPDClassifier
 from ppd_icl.regression.estimator import PPDRegressor
+from ppd_icl.regression.features import Features
 from ppd_icl.regression.fitted import Fitted
 from ppd_icl.regression.observed import COLUMNS, Observed, checked_columns, row_names
-from ppd_icl.regression.predictive import Predictive
-from ppd_icl.regression.scoring import pointwise, summarize
+from ppd_icl.regression.predictive import Predictive, warn_of
+from ppd_icl.regression.scoring import advice, pointwise, summarize
+from ppd_icl.tables.schema import Schema, unmasked
 
 
 class Validation(NamedTuple):
@@ -34,6 +37,11 @@ class Validation(NamedTuple):
 
     scores: pd.DataFrame
     held_out: pd.DataFrame
+
+    @property
+    def advice(self) -> str | None:
+        """A sentence, if the intervals' coverage is off by more than chance allows."""
+        return advice(self.held_out[self.held_out.model == self.scores.index[0]])
 
 
 # A plot of held-out rows shows at most this many.
@@ -96,6 +104,7 @@ def _constant(fitted: Fitted, test: Observed) -> Predictive:
 def _as_regression(estimator: Any, y: Any) -> tuple[PPDRegressor, Any]:
     if not isinstance(estimator, PPDClassifier):
         return estimator, y
+    require(not np.any(pd.isna(y)), "some labels are missing; remove those rows")
     classes, codes = np.unique(y, return_inverse=True)
     require(
         len(classes) == 2,
@@ -112,16 +121,29 @@ def cross_validate(
     folds: int = 5,
     seed: int = 0,
     progress: bool = False,
+    *,
+    groups: ArrayLike | str | None = None,
+    blocks: int | None = None,
+    time: ArrayLike | str | None = None,
     **columns: ArrayLike | None,
 ) -> Validation:
     """Hyperparameters are fitted again in each fold, without its held-out rows.
 
+    Folds are random, unless one of `groups`, `blocks` and `time` is given.
+
     Args:
+      groups: [rows], or a feature's name. Rows of one group are held out together.
+      blocks: the places are cut into this many compact blocks, which are the groups.
+        The places are longitude and latitude, or else the first two numeric features.
+      time: [rows], or a feature's name. Each fold is predicted from earlier rows only.
       columns: `noise_sd`, `censored` and `exposure`, as for `fit`.
     """
-    model, y = _as_regression(estimator, y)
-    table: Any = X if isinstance(X, pd.DataFrame) else np.asarray(X)
-    labels = np.asarray(y, float)
+    model, y = _as_regression(estimator, unmasked(y))
+    labels, schema = np.asarray(y, float), Schema.of(X)
+    x = check_X_y(schema.encode(X), labels, dtype=np.float64)[0]
+    is_named = isinstance(X, pd.DataFrame) and all(isinstance(k, str) for k in X)
+    named = list(X) if is_named else None  # type: ignore[arg-type]
+    features = Features.of(x.shape[1], named, schema, model.lonlat)
     require(
         2 <= folds <= len(labels) and len(labels) * (folds - 1) // folds >= 2,
         f"{len(labels)} rows cannot be cut into {folds} folds; use from 2 folds to one "
@@ -136,26 +158,30 @@ def cross_validate(
         np.arange(len(labels)), labels, checked_columns(names, **columns), names
     )
     # Each fold is solved as the whole table would be, whatever rows it happens to get.
-    whole = model._options_for((len(labels), 1), data.is_censored)
+    whole = model._options_for(x.shape, data.is_censored, schema)
     model, parts = clone(model).set_params(neighbors=whole.neighbors), []
-    splits = KFold(folds, shuffle=True, random_state=seed).split(labels)
-    for split in tqdm.tqdm(splits, total=folds, unit="fold", disable=not progress):
+    pairs = splits.make(x, features, folds, seed, groups, blocks, time)
+    for split in tqdm.tqdm(pairs, unit="fold", disable=not progress):
         train, test = map(data.take, split)
-        target = pd.Series(train.y, train.rows)
-        fitted = clone(model).fit(table.take(train.x, axis=0), target, **train.columns)
+        fitted = clone(model)
+        fitted._fit(train._replace(x=x[train.x]), features, None)
+        fitted.target_name_, fitted.column_names_ = "y", {}
         models = {} if fitted.exact else {"transformer": fitted}
         if whole.has_closed_form:
             models["exact"] = fitted.exact_twin()
-        queries = table.take(test.x, axis=0)
         found = {
-            k: m.predict_distribution(queries, **_known(test))
-            for k, m in models.items()
+            k: m.fitted_.predict(x[test.x], **_known(test)) for k, m in models.items()
         }
+        for predictive in found.values():
+            warn_of(predictive.doubts())
         found["constant"] = _constant(fitted.fitted_, test)
+        sides = data.columns["censored"][test.x] if data.is_censored else None
         parts += [
-            _scored(p, test, fitted).assign(model=k, row=test.x)
+            pointwise(
+                p, test.y, fitted.fitted_.options.likelihood.labels, sides
+            ).assign(model=k, row=test.x)
             for k, p in found.items()
         ]
     held_out = pd.concat(parts, ignore_index=True)
-    groups = held_out.groupby("model", sort=False)
-    return Validation(groups.apply(summarize, include_groups=False), held_out)
+    by_model = held_out.groupby("model", sort=False)
+    return Validation(by_model.apply(summarize, include_groups=False), held_out)

@@ -57,7 +57,8 @@ def _plans(gps: list[GP], x: NDArray, options: Options, earlier: Any) -> Iterato
     if options.fallback:
         choices.append(dataclasses.replace(options, construction=options.fallback))
         # A linear kernel's A is solved in d + 1 steps that cost n·d each.
-        if options.kernel is kernels.linear and n > max(precision.SMALL, 2 * d):
+        is_linear = options.kernel is kernels.linear and not options.has_formula
+        if is_linear and n > max(precision.SMALL, 2 * d):
             choices.reverse()
     for choice in choices:
         kind = next(kind for kind in SOLVERS if kind.suits(choice))

@@ -142,7 +142,7 @@ def _weights(
     weights, trusted = _build(construction.build, gp, depth, rows, span)
     try:
         chex.assert_trees_all_close(*jax.device_get(trusted))
-        assert weights.kernel is gp.kernel
+        assert weights.kernel == gp.kernel
         assert not any(b.written & {"one", "label"} for b in weights.reading)
     except (AssertionError, ValueError):
         raise InputError(

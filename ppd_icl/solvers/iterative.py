@@ -38,7 +38,7 @@ def _built(options: Options, rows: passes.Rows, depth: int) -> tuple[Transformer
     """The weights, and what their queries share."""
     gp = jax.device_get(rows.gp)  # On the device, each weight would be a program.
     weights = checked_weights(options, gp, depth)
-    is_same = weights.kernel is gp.kernel and np.array_equal(weights.scales, gp.scales)
+    is_same = weights.kernel == gp.kernel and np.array_equal(weights.scales, gp.scales)
     if is_same and not weights.is_cached:
         return weights, rows.pattern
     return weights, shared.encode(weights, rows.context)

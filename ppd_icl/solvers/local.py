@@ -15,7 +15,7 @@ from jax import Array
 from jax.sharding import Mesh
 from numpy.typing import NDArray
 
-from ppd_icl import sharding
+from ppd_icl import kernels, sharding
 from ppd_icl.gp import error_bars, neighbors
 from ppd_icl.kernels import GP
 from ppd_icl.models.model import Model
@@ -113,7 +113,7 @@ class Local(Solver):
             )
 
     def _place(self, x: NDArray) -> NDArray:
-        return error_bars.bare(self.gp.kernel, x / self.gp.lengthscale)[1]
+        return kernels.place(self.gp.kernel, x / self.gp.lengthscale)
 
     def _built(self, depth: int) -> tuple[Method, tuple]:
         problem, options = self.problem, self.problem.options

@@ -39,6 +39,12 @@ def looks_numeric(cell: str) -> bool:
     return any(pattern.fullmatch(cell) for pattern in _NUMBER.values())
 
 
+def is_quantity(cells: pd.Series) -> bool:
+    """Whether most cells hold a number, even with a unit or a sign such as `$`."""
+    present = cells[~is_missing(cells)].head(2000)
+    return not len(present) or present.str.match(r"\W*\d").mean() >= 0.5
+
+
 def is_missing(cells: pd.Series) -> pd.Series:
     return cells.str.lower().isin(MISSING)
 

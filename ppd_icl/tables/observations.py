@@ -1,6 +1,5 @@
 """The features and the target of a data file."""
 
-import logging
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,77 +10,37 @@ import pandas as pd
 from ppd_icl import limits
 from ppd_icl.errors import InputError, require, warn
 from ppd_icl.files import PathLike
-from ppd_icl.tables import numbers
+from ppd_icl.tables import dates, numbers
+from ppd_icl.tables.columns import Reader, default_features
 from ppd_icl.tables.source import Source, fold, open_table
-from ppd_icl.units import is_constant
 
-_IDENTIFIER = re.compile(
-    r"|#|unnamed.*|(.*[ _.])?id"
-    r"|(row|record|obs)[ _.]?(names?|number|no|id)?|index|idx|n[or]\.?"
-)
-_SUMMARY = re.compile(r"((grand|sub) ?)?(totals?|sum|average|mean):?")
+_TOTAL = r"(grand|sub)?[ -]?totals?"
+_OTHER = r"sums?|summe|gesamt|overall|averages?|avg|means?|median|std|st\.? ?dev"
+# What may follow such a word: "Total (23 rows)" is a summary, and "Mean Creek" a place.
+_REST = r"\W*|\s*[:(\[,=–-].*| (of|all|for|over|n|rows?|records?|values?|\d+)\b.*"
+_IN_THE_TABLE = re.compile(rf"\W*({_TOTAL})({_REST})")
+_AT_THE_END = re.compile(rf"\W*({_TOTAL}|{_OTHER})({_REST})|.* totals?\W*")
 _CODES = (-999, -9999, -99999)
 
-logger = logging.getLogger("ppd_icl")
 
-
-def _is_row_number(name: str, values: np.ndarray) -> bool:
-    if not np.array_equal(values, np.round(values)):
-        return False
-    counts = values.min() in (0, 1) and np.array_equal(
-        np.sort(values), values.min() + np.arange(len(values))
-    )
-    return counts or bool(_IDENTIFIER.fullmatch(fold(name)))
-
-
-def _choose_features(
-    source: Source, cells: pd.DataFrame, parser: numbers.Parser, taken: list[int]
-) -> dict[int, np.ndarray]:
-    """Every column that holds numbers which vary, and is no row number."""
-    reasons: dict[int, str | None] = {}
-    parsed = {}
-    for i, name in enumerate(source.columns):
-        if i in taken:
-            continue
-        if not numbers.is_numeric(cells[i]):
-            reasons[i] = "empty" if numbers.is_missing(cells[i]).all() else "text"
-            continue
-        values = parsed[i] = parser.parse(cells, i, name)
-        values = values[~np.isnan(values)]
-        if len(cells) > 1 and is_constant(values):
-            reasons[i] = "constant"
-        elif len(cells) > 1 and _is_row_number(name, values):
-            reasons[i] = "row numbers"
-        else:
-            reasons[i] = None
-    chosen = [i for i, reason in reasons.items() if reason is None]
-    if not chosen:
-        # A lone counter or constant is all that the user can have meant.
-        chosen = [i for i, r in reasons.items() if r in ("row numbers", "constant")]
-        require(
-            len(chosen) == 1,
-            f"{source.path} has no column of numbers that vary besides the target; "
-            "name the features with --features",
-        )
-        warn(
-            f"the only possible feature, {source.columns[chosen[0]]!r}, is used "
-            f"although it looks like: {reasons[chosen[0]]}"
-        )
-    if skipped := [
-        f"{source.columns[i]!r} ({r})" for i, r in reasons.items() if i not in chosen
-    ]:
-        logger.info(f"not used as features: {', '.join(skipped)}")
-    return {i: parsed[i] for i in chosen}
-
-
-def _refuse_summary_row(source: Source, cells: pd.DataFrame) -> None:
-    label = next(cell for cell in cells.iloc[-1] if cell)
-    require(
-        not _SUMMARY.fullmatch(fold(label))
-        or (cells.iloc[:-1] == label).any(axis=None),
-        f"{source.path}, row {cells.index[-1]} looks like a summary ({label!r}); "
-        "remove it",
-    )
+def _refuse_summary_rows(source: Source, cells: pd.DataFrame) -> None:
+    """A label that other rows have too is a category, unless it says subtotal."""
+    suspects = [
+        (line, next(cell for cell in row if cell), _AT_THE_END)
+        for line, row in cells.tail(8).iterrows()
+    ]
+    if not numbers.looks_numeric(cells.iat[0, 0]):
+        totals = cells[0][cells[0].str.contains("total", case=False, regex=False)]
+        suspects += [
+            (i, cell, _IN_THE_TABLE) for i, cell in totals.drop_duplicates().items()
+        ]
+    for line, label, pattern in suspects:
+        if pattern.fullmatch(fold(label)):
+            require(
+                (cells == label).any(axis=1).sum() > 1 and "sub" not in fold(label),
+                f"{source.path}, row {line} looks like a summary ({label[:40]!r}); "
+                "remove it",
+            )
 
 
 def _cells(source: Source, features: int) -> pd.DataFrame:
@@ -92,13 +51,13 @@ def _cells(source: Source, features: int) -> pd.DataFrame:
 
 
 def _two_classes(
-    cells: pd.DataFrame, parser: numbers.Parser, column: int, name: str
+    cells: pd.DataFrame, reader: Reader, column: int, name: str
 ) -> tuple[str, Any]:
     """The target as 0 and 1. Other labels are sorted, and the name says which is 1."""
     labels = cells[column].mask(numbers.is_missing(cells[column]))
     keys = labels.map(fold, na_action="ignore")
     if labels.dropna().map(numbers.looks_numeric).all():
-        keys = pd.Series(parser.parse(cells, column, name), cells.index)
+        keys = reader.numbers(cells, column)
         if keys.dropna().isin((0, 1)).all():
             return name, keys
     spellings = labels.groupby(keys).first()
@@ -121,48 +80,54 @@ def _read(
     encoding: str | None,
     named: dict[str, str | None],
     classes: bool,
+    categorical: Sequence[str],
+    date_format: str | None,
 ) -> tuple[pd.DataFrame, pd.Series, dict[str, pd.Series], pd.Index]:
     """Also the lines of all rows, complete or not."""
-    wanted = [target, *filter(None, named.values())]
-    source = open_table(path, [*wanted, *(features or ())], encoding)
-    cells, parser = (
+    asked = {key: name for key, name in named.items() if name}
+    wanted = [target, *asked.values(), *(features or ()), *categorical]
+    source = open_table(path, wanted, encoding)
+    cells, reader = (
         _cells(source, len(features or ())),
-        numbers.Parser(str(path), source.separator, decimal),
+        Reader(source, decimal, date_format),
     )
-    _refuse_summary_row(source, cells)
-    taken, chosen = (
-        [source.find(name) for name in names or ()] for names in (wanted, features)
+    _refuse_summary_rows(source, cells)
+    at, places = source.find(target), {k: source.find(v) for k, v in asked.items()}
+    chosen, labelled = (
+        list(map(source.find, names or ())) for names in (features, categorical)
     )
-    cells[taken[0]], sides = (
-        (cells[taken[0]], np.zeros(len(cells)))
-        if classes
-        else numbers.split_censored(cells[taken[0]])
-    )
-    parsed = {} if features else _choose_features(source, cells, parser, taken)
-    chosen = chosen or list(parsed)
+    # What splits the rows may be a feature too.
+    taken = [at, *(i for key, i in places.items() if key not in ("groups", "time"))]
+    parsed = {i: reader.categories(cells, i) for i in labelled}
+    if not features:
+        others = [*taken, *labelled, *(i for k, i in places.items() if k == "groups")]
+        parsed |= default_features(reader, cells, others, bool(labelled))
+    chosen = chosen + [i for i in sorted(parsed) if i not in chosen]
     names = [source.columns[i] for i in (*chosen, *taken)]
     require(
         len(set(names)) == len(names),
         f"a column is used twice among {', '.join(names)}; name each feature once, and "
         "not the target",
     )
-    target = shown = source.columns[taken[0]]
+    shown, sides = source.columns[at], np.zeros(len(cells))
     if classes:
-        shown, parsed[taken[0]] = _two_classes(cells, parser, taken[0], target)
+        shown, parsed[at] = _two_classes(cells, reader, at, shown)
+    else:
+        cells[at], sides = numbers.split_censored(cells[at])
+    methods = dict.fromkeys([*chosen, *places.values()], reader.named)
+    methods |= dict.fromkeys(taken, reader.numbers)
+    if "groups" in places and places["groups"] not in chosen:
+        methods[places["groups"]] = reader.categories
     table = {
-        name: parsed[i] if i in parsed else parser.parse(cells, i, name)
-        for i, name in zip((*chosen, *taken), names, strict=True)
+        source.columns[i]: parsed[i] if i in parsed else method(cells, i)
+        for i, method in methods.items()
     }
     rows = _complete_rows(pd.DataFrame(table, cells.index), str(path))
-    keywords = {k: rows[source.columns[source.find(v)]] for k, v in named.items() if v}
+    keywords = {key: rows[source.columns[i]] for key, i in places.items()}
     if (censored := pd.Series(sides, cells.index)[rows.index]).any():
         keywords["censored"] = censored
-    return (
-        rows.iloc[:, : len(chosen)],
-        rows[target].rename(shown),
-        keywords,
-        cells.index,
-    )
+    X, y = rows.iloc[:, : len(chosen)], rows[source.columns[at]].rename(shown)
+    return X, y, keywords, cells.index
 
 
 def read_observations(
@@ -172,8 +137,12 @@ def read_observations(
     decimal: str | None = None,
     encoding: str | None = None,
     *,
+    categorical: Sequence[str] = (),
+    date_format: str | None = None,
     noise_column: str | None = None,
     exposure_column: str | None = None,
+    group_column: str | None = None,
+    time_column: str | None = None,
     classes: bool = False,
 ) -> tuple[pd.DataFrame, pd.Series, dict[str, pd.Series]]:
     """X, y and the keywords of `fit(X, y, **keywords)`, indexed by line of the file.
@@ -183,10 +152,13 @@ def read_observations(
 
     Args:
       noise_column, exposure_column: become `noise_sd` and `exposure`.
+      group_column, time_column: become `groups` and `time`, for `cross_validate`.
       classes: the target has any two labels, which become 0 and 1 in sorted order.
     """
     named = {"noise_sd": noise_column, "exposure": exposure_column}
-    return _read(path, target, features, decimal, encoding, named, classes)[:3]
+    named |= {"groups": group_column, "time": time_column}
+    options = named, classes, categorical, date_format
+    return _read(path, target, features, decimal, encoding, *options)[:3]
 
 
 def read_training(
@@ -195,14 +167,20 @@ def read_training(
     features: Sequence[str] | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
+    *,
+    categorical: Sequence[str] = (),
+    date_format: str | None = None,
 ) -> tuple[pd.DataFrame, pd.Series]:
-    """The complete rows of a CSV file, as float64.
+    """The complete rows of a CSV file: numbers as float64, dates and categories.
 
     Args:
       features: by default every column of numbers that vary, but no row numbers.
-      decimal, encoding: needed only where the file does not show them.
+        Dates and text are features when they are named.
+      categorical: further features, which are categories even if they hold numbers.
+      decimal, encoding, date_format: needed only where the file does not show them.
     """
-    X, y, keywords, lines = _read(path, target, features, decimal, encoding, {}, False)
+    given = path, target, features, decimal, encoding
+    X, y, keywords, lines = _read(*given, {}, False, categorical, date_format)
     if keywords:
         raise InputError(
             f"{path}, row {keywords['censored'].abs().idxmax()}: the target is "
@@ -227,7 +205,8 @@ def _complete_rows(table: pd.DataFrame, path: str) -> pd.DataFrame:
             f"{len(table) - len(complete)} of {len(table)} rows of {path} have missing "
             f"values and are left out ({where})"
         )
-    for name, values in complete.items():
+    for name, values in complete.select_dtypes(float).items():
+        dates.warn_if_packed(name, values.to_numpy())
         least = values.min()
         if least in _CODES and values[values > least].min() > least / 2:
             warn(

@@ -1,5 +1,6 @@
 """Queries, from a file or a grid, in batches of bounded size."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -7,9 +8,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ppd_icl import globe
 from ppd_icl.errors import require
 from ppd_icl.files import PathLike
 from ppd_icl.tables import numbers
+from ppd_icl.tables.columns import Reader
+from ppd_icl.tables.schema import CATEGORY, DATE, DURATION, TIMES, ZONED, Schema
 from ppd_icl.tables.source import fold, open_table
 
 MAX_GRID = 10**8
@@ -36,9 +40,12 @@ class QueryFile:
         decimal: str | None = None,
         encoding: str | None = None,
         optional: Mapping[str, str] | None = None,
+        schema: Schema | None = None,
+        date_format: str | None = None,
     ) -> None:
         """`optional` maps a keyword of `predict_distribution` to its column's name."""
         self.source, self.decimal = open_table(path, features, encoding), decimal
+        self.schema, self.date_format = schema or Schema(), date_format
         self.features = {self.source.find(name): name for name in features}
         present = set(map(fold, self.source.columns))
         has_target = target and fold(target) in present
@@ -60,20 +67,22 @@ class QueryFile:
             return sum(1 for line in file if line.strip()) - 1
 
     def batches(self, size: int) -> Iterator[Batch]:
-        source = self.source
-        parser = numbers.Parser(str(source.path), source.separator, self.decimal)
+        source, kinds = self.source, map(self.schema.kind, range(len(self.features)))
+        reader = Reader(source, self.decimal, self.date_format)
+        others = {CATEGORY: reader.categories, DURATION: reader.durations}
+        others |= dict.fromkeys((DATE, ZONED), reader.dates)
+        methods = {i: others.get(k) for i, k in zip(self.features, kinds, strict=True)}
         for cells in source.batches(size):
-            x = {i: parser.parse(cells, i, source.columns[i]) for i in self.features}
+            x = {i: (read or reader.numbers)(cells, i) for i, read in methods.items()}
             known = {
-                i: parser.parse(cells, i, source.columns[i])
-                for i in self.known.values()
+                i: reader.numbers(cells, i).to_numpy() for i in self.known.values()
             }
-            observed, afresh = None, x | known
+            observed, afresh = None, {i: x[i] for i in x if not methods[i]} | known
             if (column := self.target) is not None:
                 plain, sides = numbers.split_censored(cells[column])
                 bare = cells.copy()
                 bare[column] = plain
-                observed = parser.parse(bare, column, source.columns[column])
+                observed = reader.numbers(bare, column).to_numpy()
                 afresh |= {} if sides.any() else {column: observed}
                 observed = np.where(sides == 0, observed, np.nan)
             # Numbers are written afresh, so that the output has one dialect.
@@ -82,29 +91,53 @@ class QueryFile:
             names = [
                 self.features.get(i, name) for i, name in enumerate(source.columns)
             ]
+            features = pd.DataFrame({self.features[i]: v for i, v in x.items()})
             yield Batch(
                 cells.set_axis(names, axis=1),
-                np.column_stack(list(x.values())),
+                self.schema.encode(features).to_numpy(float),
                 observed,
                 {key: known[i] for key, i in self.known.items()},
             )
 
 
 class Grid:
-    """`size` even steps between the ends of each feature; the last varies fastest."""
+    """`size` even steps between the ends of each feature, or each level of a category.
 
-    def __init__(self, ends: pd.DataFrame, size: int) -> None:
+    The last feature varies fastest. Longitudes go the short way round.
+    """
+
+    def __init__(
+        self,
+        ends: pd.DataFrame,
+        size: int,
+        schema: Schema | None = None,
+        longitude: int | None = None,
+    ) -> None:
         """`ends` has a column for each feature, such as the training table."""
+        self.schema, self.names = schema or Schema(), list(ends)
+        levels = self.schema.levels
+        self.shape = tuple(
+            len(levels[i]) if i in levels else size for i in range(len(self.names))
+        )
         require(size >= 2, f"the grid is {size}; use at least 2 points a feature")
         require(
-            size ** ends.shape[1] <= MAX_GRID,
+            math.prod(self.shape) <= MAX_GRID,
             f"a grid of {size} on each of {ends.shape[1]} features has more than "
             f"{MAX_GRID:,} points; use a smaller one, or --queries",
         )
-        self.axes = {
-            name: np.linspace(v.min(), v.max(), size) for name, v in ends.items()
-        }
-        self.shape = (size,) * len(self.axes)
+
+        def axis(i: int, values: NDArray) -> NDArray:
+            if i in levels:
+                return np.arange(float(self.shape[i]))
+            if i == longitude:
+                return globe.written_like(np.linspace(*globe.arc(values), size), values)
+            steps = np.linspace(values.min(), values.max(), size)
+            if self.schema.kind(i) in TIMES and steps[1] - steps[0] > 1 / 1440:
+                return np.round(steps * 86_400) / 86_400  # Whole seconds.
+            return steps
+
+        columns = self.schema.encode(ends).to_numpy(float).T
+        self.axes = [axis(i, values) for i, values in enumerate(columns)]
         self.known: dict[str, int] = {}
 
     def count(self) -> int:
@@ -115,9 +148,8 @@ class Grid:
             index = np.unravel_index(
                 np.arange(start, min(start + size, self.count())), self.shape
             )
-            pairs = zip(self.axes.items(), index, strict=True)
-            columns = pd.DataFrame({name: axis[i] for (name, axis), i in pairs})
-            yield Batch(columns, columns.to_numpy(), None, {})
+            x = np.column_stack([a[i] for a, i in zip(self.axes, index, strict=True)])
+            yield Batch(self.schema.decode(x, self.names), x, None, {})
 
     def table(self) -> pd.DataFrame:
         """Every point at once."""

@@ -5,8 +5,9 @@ import csv
 import dataclasses
 import itertools
 import logging
+import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import charset_normalizer
@@ -21,7 +22,9 @@ SEPARATORS = ",;\t| "
 # The header is looked for in this many rows.
 _HEAD_ROWS = 200
 
-# A table holds zero bytes exactly when its encoding is one of the wide ones.
+# Bytes in a line, and characters in a cell.
+MAX_LINE = 2**25
+
 _NARROW, _WIDE = ["utf_8", "cp1252"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1", b"%PDF")
 
@@ -33,14 +36,39 @@ def fold(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def _encoding(path: Path, given: str | None) -> str:
-    data = path.read_bytes()
+def _is_wide(data: bytes) -> bool:
+    """UTF-16 and UTF-32 have a mark, or zero bytes all through their plain letters."""
+    return data.startswith((b"\xff\xfe", b"\xfe\xff")) or (
+        4 * data[:64].count(0) >= len(data[:64]) > 0
+    )
+
+
+def _refuse_what_is_no_table(path: Path, data: bytes) -> None:
     require(
         not data.startswith(_ARCHIVES),
         f"{path} is a workbook or an archive, not text; save it as CSV",
     )
+    if not _is_wide(data) and (place := data.find(0)) >= 0:
+        line = max(data.count(end, 0, place) for end in b"\n\r") + 1
+        raise InputError(
+            f"{path}, row {line} has a NUL byte, so the file is damaged or is not "
+            "text; remove the byte, or export the table again"
+        )
+    start = 0
+    while start + MAX_LINE < len(data):
+        start = 1 + max(data.rfind(end, start, start + MAX_LINE) for end in b"\n\r")
+        require(
+            start,
+            f"{path} has a line of over {MAX_LINE // 2**20} MiB; give a CSV file with "
+            "each row on a line of its own",
+        )
+
+
+def _encoding(path: Path, given: str | None) -> str:
+    data = path.read_bytes()
+    _refuse_what_is_no_table(path, data)
     # Numbers and symbols are no prose, so the library is told to reject nothing.
-    isolation = _WIDE if b"\0" in data else _NARROW
+    isolation = _WIDE if _is_wide(data) else _NARROW
     found = charset_normalizer.from_bytes(data, cp_isolation=isolation, threshold=1e9)
     match = next((m for m in found if m.encoding == "utf_8"), found.best())
     if given and not (match and match.bom):
@@ -61,21 +89,38 @@ def _encoding(path: Path, given: str | None) -> str:
 
 
 def _records(
-    path: Path, encoding: str, separator: str
+    lines: Iterable[str], separator: str, first: int = 1, strict: bool = False
 ) -> Iterator[tuple[int, list[str]]]:
     """Each record's line number and cells, without blank lines."""
-    with path.open(encoding=encoding, newline="") as file:
-        reader = csv.reader(file, delimiter=separator, skipinitialspace=True)
-        line = 1
-        try:
-            for cells in reader:
-                if cells and not (len(cells) == 1 and cells[0].isspace()):
-                    yield line, [cell.strip() for cell in cells]
-                line = reader.line_num + 1
-        except csv.Error as error:
-            raise InputError(
-                f"{path}, row {line}: {error}; look for an unclosed quote"
-            ) from None
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    # A strict reader would refuse the spaces that line up a quoted column.
+    padding = re.compile(rf'" +(?={re.escape(separator)}|[\r\n]|$)')
+    if separator != " ":
+        lines = (padding.sub('"', text) if '" ' in text else text for text in lines)
+    reader = csv.reader(
+        lines, delimiter=separator, skipinitialspace=True, strict=strict
+    )
+    line = first
+    try:
+        for cells in reader:
+            if cells and not (len(cells) == 1 and cells[0].isspace()):
+                is_long = strict and reader.line_num + first > line + 1
+                if is_long and _holds_a_row(cells, separator):
+                    raise csv.Error
+                yield line, [cell.strip() for cell in cells]
+            line = reader.line_num + first
+    except csv.Error:
+        if strict:
+            raise csv.Error(line) from None
+
+
+def _holds_a_row(cells: list[str], separator: str) -> bool:
+    """Whether a stray quote has swallowed rows, up to another stray one."""
+    inner = (t.split(separator) for cell in cells for t in cell.splitlines()[1:])
+    return any(
+        len(row) == len(cells) and any(numbers.looks_numeric(c.strip()) for c in row)
+        for row in inner
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,9 +157,20 @@ class Source:
             filled = (1 for line in lines if line.strip(f"{self.separator} \n"))
             return sum(itertools.islice(filled, most))
 
+    def _records(self) -> Iterator[tuple[int, list[str]]]:
+        with self.path.open(encoding=self.encoding, newline="") as file:
+            lines = itertools.islice(file, self.header_line - 1, None)
+            try:
+                yield from _records(lines, self.separator, self.header_line, True)
+            except csv.Error as line:
+                raise InputError(
+                    f"{self.path}, row {line} has a quote that does not close at the "
+                    'end of its cell; close it, or write a quote inside a cell as ""'
+                ) from None
+
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         width, empty = len(self.columns), []
-        for line, cells in _records(self.path, self.encoding, self.separator):
+        for line, cells in self._records():
             if line <= self.header_line:
                 continue
             if not any(cells):
@@ -176,8 +232,10 @@ def open_table(
         f"there is no file {path}; give a CSV file, not a folder or a pipe",
     )
     encoding, readings = _encoding(path, encoding), {}
+    with path.open(encoding=encoding, newline="") as file:
+        lines = list(itertools.islice(file, 10 * _HEAD_ROWS))
     for separator in SEPARATORS:
-        head = list(itertools.islice(_records(path, encoding, separator), _HEAD_ROWS))
+        head = list(itertools.islice(_records(lines, separator), _HEAD_ROWS))
         if any(any(cells) for _, cells in head):
             readings[separator] = _header(head, wanted)
     require("," in readings, f"{path} is empty; give a CSV file with a header and rows")

@@ -10,7 +10,7 @@ from typing import IO
 import pandas as pd
 
 from ppd_icl import files
-from ppd_icl.tables import numbers
+from ppd_icl.tables import dates, numbers
 
 
 def as_text(cell: str) -> str:
@@ -43,10 +43,15 @@ def beside(copied: pd.DataFrame, results: pd.DataFrame) -> pd.DataFrame:
             name = f"query_{name}"
         return as_text(name)
 
-    columns = [
-        (values.map(as_text) if values.dtype == object else values).rename(
-            free(str(name))
+    def safe(values: pd.Series) -> pd.Series:
+        if values.dtype.kind == "m":
+            return pd.Series(dates.to_days(values))
+        return (
+            values.astype(object).map(as_text) if values.dtype.kind == "O" else values
         )
+
+    columns = [
+        safe(values).rename(free(str(name)))
         for name, values in copied.reset_index(drop=True).items()
     ]
     return pd.concat([*columns, results], axis=1)

@@ -77,9 +77,7 @@ def _is_found(name: Any, allow: naming.Allowed, source: object) -> bool:
     if not naming.is_allowed(name, allow):
         return False
     naming.admit([name], allow, source)
-    with contextlib.suppress(InputError):
-        return bool(naming.resolve(name, {}, "function"))
-    return False
+    return naming.is_importable(name)
 
 
 def _gives(settings: dict[str, Any], variables: Any, weights: Transformer) -> bool:
@@ -107,6 +105,8 @@ def from_dict(
     known = {"module", "kernel", "likelihood", "prior", "construction"} - set(optional)
     needed = [encoded, *(settings.get(name) for name in known)]
     naming.admit(naming.names_in(needed), allow, source)
+    for name in naming.names_in(needed):
+        naming.resolve(name, {}, "function")
     weights = codecs.decode(encoded)
     absent = [name for name in optional if not _is_found(settings[name], allow, source)]
 

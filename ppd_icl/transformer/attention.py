@@ -63,7 +63,7 @@ def own_pattern(
     head: w.Head, weights: w.Transformer, x: Array, queries: Array
 ) -> Pattern:
     """For a head that does not share the transformer's."""
-    kernel, (K, Q) = weights.kernel, head.maps(weights.scales)
+    kernel, (K, Q) = head.kernel or weights.kernel, head.maps(weights.scales)
     if K is Q and K.ndim == 1:
         return pattern(kernel, K, x, queries)
     (k, k_query), (q, q_query) = (

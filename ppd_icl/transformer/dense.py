@@ -45,6 +45,7 @@ class DenseHead:
     absolute: bool = static()
     root: bool = static(default=False)
     is_dot: bool = static(default=False)
+    kernel: Callable | None = static(default=None)
 
 
 @struct.dataclass
@@ -135,6 +136,7 @@ def densify(
             absolute=head.absolute,
             root=head.root,
             is_dot=is_dot,
+            kernel=head.kernel,
         )
 
     residual = matrix(layer.residual) + jnp.diag(left_out(layer.residual))

@@ -41,7 +41,7 @@ def _attend(
     if head.Q is None:
         scores = jnp.broadcast_to(matmul(head.K, z.T), (len(z), len(z)))
     else:
-        score = kernels.linear if head.is_dot else kernel
+        score = kernels.linear if head.is_dot else head.kernel or kernel
         scores = score(matmul(z, head.Q.T), matmul(z, head.K.T))
     scores = jnp.where(jnp.atleast_2d(groups[head.keys]), scores, 0)
 

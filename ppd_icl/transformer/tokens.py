@@ -56,7 +56,8 @@ def _pattern(
         scores = matmul(full(a, len(a), b.shape[1]), full(b, len(b), a.shape[1]).T)
     else:
         K, Q = head.maps(weights.scales)
-        scores = weights.kernel(w.project(Q, tokens.x), w.project(K, keys.x))
+        kernel = head.kernel or weights.kernel
+        scores = kernel(w.project(Q, tokens.x), w.project(K, keys.x))
     return jnp.where(keys.real[None], scores, 0)
 
 
@@ -83,7 +84,7 @@ def _own_score(head: w.Head, weights: w.Transformer, tokens: Tokens) -> Array:
         a, b = (tokens.z[name] for name in head.pair)
         return jnp.sum(a * b, 1, keepdims=True)
     k, q = (w.project(matrix, tokens.x) for matrix in head.maps(weights.scales))
-    return kernels.diagonal(weights.kernel, q, k)[:, None]
+    return kernels.diagonal(head.kernel or weights.kernel, q, k)[:, None]
 
 
 def attend_all(

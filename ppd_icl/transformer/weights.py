@@ -78,6 +78,7 @@ class Head:
         is rounding error beside the reference, or its denominator is ≤ 0.
       root: divide by the square root of the denominator.
       K, Q: full matrices, [r, d], each in place of the diagonal one.
+      kernel: its own κ. A sum of kernels is one such head for each term.
     """
 
     value: Matrix = struct.field(default_factory=dict)
@@ -93,10 +94,11 @@ class Head:
     root: bool = static(default=False)
     K: Any = None
     Q: Any = None
+    kernel: Kernel | None = static(default=None)
 
     @property
     def shares_pattern(self) -> bool:
-        return self.scales is None and self.K is None and self.Q is None
+        return all(own is None for own in (self.scales, self.K, self.Q, self.kernel))
 
     def maps(self, shared: Array) -> tuple[Array, Array]:
         """K and Q, given the transformer's scales. A diagonal one is a vector."""

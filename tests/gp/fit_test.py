@@ -7,11 +7,15 @@ from sklearn.gaussian_process.kernels import WhiteKernel
 from support import SKLEARN_KERNELS, sklearn_gp
 
 from ppd_icl import Context, kernels
-from ppd_icl.gp.fit import fit
+from ppd_icl.gp import fit as gp_fit
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((60, 2))
 Y = np.sin(2 * X[:, 0]) + 0.3 * X[:, 1] + 0.2 * RNG.standard_normal(60)
+
+
+def fit(x, y, kernel=kernels.rbf, given=None):
+    return gp_fit.fit(x, y, gp_fit.space_of(kernel, tuple(range(x.shape[1])), given))
 
 
 @pytest.mark.parametrize("kernel", [kernels.rbf, kernels.matern52])

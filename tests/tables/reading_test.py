@@ -37,6 +37,12 @@ SAME = {
     "sep line": "sep=;\n" + GERMAN,
     "blank rows": CLEAN.replace("5\n", "5\n\n,,\n  \n") + ",,\n",
     "loose header": CLEAN.replace("größe,site,y", " größe , Site, Y "),
+    "padded quotes": CLEAN.replace(",a,", ', "a, or b"  ,'),
+    "a quote in a title": '"Survey" of y\n' + CLEAN,
+    "a quote inside a cell": CLEAN.replace(",a,", ',5" pipe,'),
+    "a cell of two lines": CLEAN.replace(",a,", ',"wet, cold,\nand windy",'),
+    "a long cell": CLEAN.replace(",a,", f",{'a' * 200_000},"),
+    "a place called Mean": CLEAN.replace(",c,", ",Mean Creek,"),
     "trailing separators": CLEAN.replace("\n", ",\n"),
 }
 
@@ -73,6 +79,11 @@ def test_files_as_people_save_them(file, variant, features):
         ("x,y\n1,\n3,NA\n", "no row .* is complete"),
         ("site,y\na,1\nb,2\n", "no column of numbers"),
         ("", "is empty"),
+        (CLEAN.replace(",b,", ',"big one,'), "row 3 has a quote that does not close"),
+        (CLEAN.replace(",a,", ',"a,').replace(",c,", ',c",'), "row 2 has a quote"),
+        (CLEAN.replace(",a,", ',"a,').replace(",c,", ',"c",'), "row 2 has a quote"),
+        (CLEAN.replace(",b,", ",b\0,"), "row 3 has a NUL byte"),
+        (CLEAN + "\0" * 999, "row 5 has a NUL byte"),
         (b"PK\x03\x04...", "save it as CSV"),
         (b"x,y\n\x81\x8d,2\n", "--encoding"),
     ],
@@ -123,14 +134,14 @@ def test_text_constants_and_row_numbers_are_never_silently_features(file, caplog
     path = file(
         ",ID,name,k,year,y\n0,17,a,5,1990,1\n1,40,b,5,1991,2\n2,93,c,5,1992,4\n"
     )
-    with caplog.at_level("INFO", "ppd_icl"):
+    with (
+        caplog.at_level("INFO", "ppd_icl"),
+        pytest.warns(PPDWarning, match="IDs: '', 'ID'"),
+    ):
         assert list(read_training(path, "y")[0]) == ["year"]
-    assert (
-        "'' (row numbers), 'ID' (row numbers), 'name' (text), 'k' (constant)"
-        in caplog.text
-    )
-    with pytest.warns(PPDWarning, match="only possible feature, 'x'"):
-        read_training(file("x,y\n0,1\n1,2\n2,0\n"), "y")
+    assert "'name' (text), 'k' (constant)" in caplog.text
+    with pytest.warns(PPDWarning, match="only possible feature, 'id'"):
+        read_training(file("id,y\n0,1\n1,2\n2,0\n"), "y")
 
 
 @pytest.mark.parametrize(
@@ -139,3 +150,97 @@ def test_text_constants_and_row_numbers_are_never_silently_features(file, caplog
 def test_query_rows_keep_their_place_over_batches(file, content):
     x = np.vstack([batch.x for batch in QueryFile(file(content), ["x"]).batches(2)])
     np.testing.assert_array_equal(x[:, 0], [0.5, np.nan, 2])
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "Total (23 rows),63.25,1.1",
+        "TOTAL:,4,5",
+        "Sum of all sites,4,5",
+        "North total,4,5",
+        "Average - 2 sites,2,2.5\nMax,2.5,3",
+        "Subtotal,4,5\n" + "c,1,1\n" * 20,
+    ],
+)
+def test_summary_rows_are_refused_however_they_are_worded(file, rows):
+    with pytest.raises(InputError, match="row 4 looks like a summary"):
+        read_training(file(f"site,x,y\na,1.5,2\nb,2.5,3\n{rows}\n"), "y")
+
+
+def test_a_space_before_a_closing_quote_swallows_nothing(file):
+    text = 'name,x,y\n"Smith, John ",0.5,1\n' + "other,1.5,2\n" * 20_000
+    assert len(read_training(file(text), "y")[1]) == 20_001
+
+
+def test_one_huge_line_is_refused(file):
+    with pytest.raises(InputError, match="a line of over 32 MiB"):
+        read_training(file(b"x,y\n" + b"1," * 2**25), "y")
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("hour", range(24)), ("day", range(1, 25)), ("NO", [7, 12, 9, 30] * 6)],
+)
+def test_a_column_that_counts_is_a_feature_unless_its_name_says_not(file, name, values):
+    rows = "".join(f"{v},{i % 5}.5,{i}\n" for i, v in enumerate(values))
+    assert list(read_training(file(f"{name},wind,y\n{rows}"), "y")[0]) == [name, "wind"]
+
+
+@pytest.mark.parametrize("name", ["No.", "sample_no", "OBJECTID", "Unnamed: 0", "case"])
+def test_a_guess_at_row_numbers_is_warned_of(file, name):
+    with pytest.warns(PPDWarning, match=f"row numbers or IDs: '{name}'"):
+        X, _ = read_training(file(f"{name},x,y\n1,.5,1\n2,.7,2\n3,.1,4\n"), "y")
+    assert list(X) == ["x"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "form"),
+    [
+        ("2012-01-02", "2012-01-31", None),
+        ("2012-01-02 00:00", "2012-01-31T00:00:00", None),
+        ("2012-01-02T01:00+01:00", "2012-01-31T00:00Z", None),
+        ("2012/01/02", "2012/01/31", None),
+        ("02.01.2012", "31.01.2012", None),
+        ("1/2/2012", "1/31/2012", None),
+        ("2 Jan 2012", "31 Jan 2012", None),
+        ("02/01/12", "31/01/12", "%d/%m/%y"),
+        ("20120102", "20120131", "%Y%m%d"),
+    ],
+)
+@pytest.mark.parametrize("features", [["day"], None])
+def test_dates_as_people_write_them(file, first, second, form, features):
+    path = file(f"day,y\n{first},1\n{second},2\n")
+    days = read_training(path, "y", features, date_format=form)[0].day
+    assert list(days.dt.strftime("%F %T")) == [
+        f"2012-01-{d} 00:00:00" for d in ("02", "31")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [
+        ("01/02/2012 03/04/2012", "the day or the month first; give --date_format"),
+        ("01/02/12 03/04/12", "--date_format"),
+        ("2012-01-02 2012-01-03 2012-02-31", "row 4, column 'c': cannot read"),
+        ("$5 $7", "not a finite number.*--categorical"),
+        ("5kg 7kg", "not a finite number"),
+    ],
+)
+def test_a_named_column_is_never_a_category_by_mistake(file, cells, cause):
+    with pytest.raises(InputError, match=cause):
+        read_training(
+            file("c,y\n" + "".join(f"{c},1\n" for c in cells.split())), "y", ["c"]
+        )
+
+
+def test_dates_as_numbers_are_warned_of(file):
+    with pytest.warns(PPDWarning, match="looks like dates.*--date_format=%Y%m%d"):
+        read_training(file("day,y\n20120131,1\n20120201,2\n"), "y")
+
+
+def test_text_and_named_codes_are_categories(file):
+    path = file("dose,zone,x,y\nNone,1,.5,1\nhigh,2,.7,2\n")
+    X, _ = read_training(path, "y", ["x", "dose"], categorical=["zone"])
+    assert list(X.dtypes.map(str)) == ["float64", "category", "category"]
+    assert list(X.dose) == ["None", "high"] and list(X.zone) == ["1", "2"]

@@ -125,11 +125,14 @@ def test_slurm_keeps_its_bind_address(monkeypatch, is_slurm, bind):
     assert asked["coordinator_bind_address"] == bind
 
 
-def test_a_full_disk_loses_no_checkpoint(tmp_path, monkeypatch, refused):
+@pytest.mark.parametrize("disk", ["state", "checkpoints/31"])
+def test_a_full_disk_loses_no_checkpoint(tmp_path, monkeypatch, refused, disk):
     ppd_icl.train(CONFIG, tmp_path / "w")
     before = load_model(tmp_path / "w")
 
-    def full(path, data):
+    def full(path, data, write=pathlib.Path.write_bytes):
+        if disk not in str(path):
+            return write(path, data)
         path.touch()
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -153,9 +156,12 @@ def test_a_truncated_checkpoint_is_named_and_kept(tmp_path, refused, part):
 @pytest.mark.parametrize("name", kernels.STATIONARY)
 def test_kernels_ask_for_an_accurate_exp(name):
     x = np.ones((2, 2), np.float32)
-    text = jax.jit(kernels.get(name)).lower(x, x).as_text()
-    exps = [line for line in text.splitlines() if "stablehlo.exponential" in line]
+    kernel = jax.jit(kernels.get(name))
+    exps = [
+        line for line in str(kernel.trace(x, x).jaxpr).splitlines() if " exp" in line
+    ]
     assert exps and all("HIGHEST" in line for line in exps)
+    assert "result_accuracy_mode<HIGHEST>" in kernel.lower(x, x).as_text()
 
 
 def test_the_truth_holds_at_low_noise_or_evaluate_says_not():
@@ -193,7 +199,8 @@ y = np.round(3 + 2 * np.sin(x[:, 0]))
 for options in OPTIONS:
     model = ppd_icl.PPDRegressor(precision="float32", **options).fit(x, y)
     found = model.predict_distribution(x[:5])
-    assert np.isfinite([found.quantile(0.9), found.crps(y[:5])]).all() and seen
+    assert np.isfinite([found.quantile(0.9), found.crps(y[:5])]).all(), options
+    assert seen, options
     seen.clear()
 """
 

@@ -188,5 +188,5 @@ def test_what_cannot_work_is_refused_by_name(change, cause):
 
 def test_parameters_of_another_shape_are_refused():
     other = untrained(configure(**OWN | {"module": Line(3)})).params
-    with pytest.raises(InputError, match=r"params has \(3,\) at Dense_1.bias"):
+    with pytest.raises(InputError, match=r"params has \(3, 2\) at Dense_0.kernel"):
         train(configure(**OWN), params=other)

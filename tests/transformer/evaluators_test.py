@@ -148,7 +148,8 @@ def test_every_matmul_asks_for_full_precision_and_the_pattern_is_built_once():
         products = [line for line in lines if "dot_general" in line]
         assert products and all("HIGHEST" in line for line in products)
         assert (
-            sum("exponential" in line and "12x12" in line for line in lines) == builds
+            sum("result_accuracy" in line and "12x12" in line for line in lines)
+            == builds
         )
 
 

@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 import pandas as pd
 
@@ -11,6 +12,7 @@ from ppd_icl.experiments.benchmark import (
     accuracy,
     certificate,
     classes,
+    kriging,
     large,
     predict,
     scale,
@@ -18,7 +20,7 @@ from ppd_icl.experiments.benchmark import (
 )
 from ppd_icl.experiments.benchmark.timing import Row, in_fresh_process
 
-SUITES: dict[str, Callable[[], Iterable[Row]]] = {
+SUITES: dict[str, Callable[..., Iterable[Row]]] = {
     "predict": predict.run,
     "train": functools.partial(in_fresh_process, train.run),
     "scale": scale.run,
@@ -30,13 +32,21 @@ SUITES: dict[str, Callable[[], Iterable[Row]]] = {
 
 
 def run(
-    names: Sequence[str], heaton_dir: str | None = None, walker_dir: str | None = None
+    names: Sequence[str],
+    heaton_dir: str | None = None,
+    walker_dir: str | None = None,
+    jura_dir: str | None = None,
 ) -> pd.DataFrame:
     require(names, f"no suite was named; use {', '.join(SUITES)}")
     for name in names:
         require_choice("suite", name, SUITES)
     large.check(heaton_dir, walker_dir)
     suites = SUITES | {"large": functools.partial(large.run, heaton_dir, walker_dir)}
+    suites["accuracy"] = functools.partial(SUITES["accuracy"], walker_dir, jura_dir)
+    require(
+        not jura_dir or (Path(jura_dir) / "jura.csv").is_file(),
+        f"{jura_dir} has no jura.csv; {kriging.JURA_HELP}",
+    )
     rows = []
     for name in names:
         for work, quantity, value, unit in suites[name]():

@@ -1,0 +1,128 @@
+"""Maps of predictions over two features, with the samples on them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from ppd_icl import globe
+from ppd_icl.plots.canvas import SHOWN, literal, on_axis, panels, some, tidy_ticks
+
+_VALUES = {"mean": "mean", "low": "5% quantile", "high": "95% quantile"}
+
+# Features whose ranges differ by more than this are taken to have different units.
+_ELONGATION = 8
+
+
+def placed(
+    points: pd.DataFrame, samples: pd.DataFrame, is_lonlat: bool
+) -> list[NDArray]:
+    """East and north. Longitudes run on through any seam among the samples."""
+    east, north = (on_axis(points.iloc[:, i]) for i in range(2))
+    if is_lonlat:
+        middle = np.mean(globe.arc(samples.iloc[:, 0].to_numpy()))
+        is_near = abs(east - middle) <= 180 + 1e-9
+        east = np.where(is_near, east, globe.unwrapped(east, float(middle) - 180))
+    return [east, north]
+
+
+def frame(
+    ax: Any, samples: pd.DataFrame, where: list[NDArray], is_lonlat: bool
+) -> None:
+    """Labels, and an aspect that keeps distances true."""
+    ax.set(xlabel=literal(samples.columns[0]), ylabel=literal(samples.columns[1]))
+    tidy_ticks(ax)
+    if any(values.dtype.kind == "M" for values in where):
+        return
+    ax.locator_params(nbins=4)
+    width, height = (np.nanmax(values) - np.nanmin(values) for values in where)
+    if is_lonlat:
+        middle = (np.nanmax(where[1]) + np.nanmin(where[1])) / 2
+        ax.set_aspect(1 / max(np.cos(np.radians(middle)), 0.1))
+        examples = samples.iloc[:, 0].to_numpy()
+        ax.xaxis.set_major_formatter(
+            lambda value, _: f"{globe.written_like(value, examples):.8g}".replace(
+                "-", "−"
+            )
+        )
+    elif 0 < max(width, height) <= _ELONGATION * min(width, height):
+        ax.set_aspect("equal")
+
+
+def _scales(summaries: Mapping[str, pd.DataFrame], y: pd.Series) -> dict[str, tuple]:
+    """For each column: its title, its colour bar's label, and its colours."""
+    table = pd.concat(summaries.values())
+
+    def spanning(*names: str) -> dict[str, Any]:
+        values = table[list(names)].replace([np.inf, -np.inf], np.nan)
+        return {"vmin": values.min(axis=None), "vmax": values.max(axis=None)}
+
+    shared = literal(y.name), spanning(*_VALUES)
+    scales = {key: (title, *shared) for key, title in _VALUES.items()}
+    if "sd" in table and np.isfinite(table.sd).any():
+        scales["sd"] = "sd", literal(y.name), spanning("sd") | {"cmap": "magma"}
+    for key in (key for key in table if key.startswith("p_exceeds_")):
+        title = f"P(above {key.removeprefix('p_exceeds_')})"
+        scales[key] = title, "probability", {"vmin": 0, "vmax": 1, "cmap": "RdYlBu_r"}
+    return scales
+
+
+def maps(
+    X: pd.DataFrame,
+    y: pd.Series,
+    queries: Any,
+    summaries: Mapping[str, pd.DataFrame],
+    shape: tuple[int, ...] | None = None,
+    lonlat: tuple[int, int] | None = None,
+) -> Figure:
+    """For each summary: its mean and quantiles on one colour scale, then the rest.
+
+    Args:
+      summaries: each has `mean`, `low` and `high`, and any `sd` and `p_exceeds_…`.
+      shape: of the grid that the queries form, if they form one.
+      lonlat: the places of those two features. Longitude is drawn across.
+    """
+    order, scales, is_lonlat = (
+        list(lonlat or (0, 1)),
+        _scales(summaries, y),
+        bool(lonlat),
+    )
+    X, queries = X.iloc[:, order], pd.DataFrame(queries).iloc[:, order]
+    where, rows = (
+        placed(queries, X, is_lonlat),
+        some(X.assign(**{" value": y.to_numpy()})),
+    )
+    samples, lines = placed(rows, X, is_lonlat), -(-len(scales) // 3)
+    figure, grid = panels(len(summaries) * lines, 3, (4.0, 3.7))
+    axes, dot = grid.reshape(len(summaries), -1), np.clip(6000 / len(rows), 1.5, 30)
+    for ax in axes[:, len(scales) :].flat:
+        ax.remove()
+    for column, (key, (title, label, colours)) in zip(
+        axes.T, scales.items(), strict=False
+    ):
+        for ax, (name, summary) in zip(column, summaries.items(), strict=True):
+            values, style = summary[key].to_numpy(), colours | {"rasterized": True}
+            if shape:
+                image = ax.pcolormesh(
+                    *(np.reshape(a, shape) for a in (*where, values)), **style
+                )
+                ax.autoscale(False)
+            else:
+                size = np.clip(40_000 / len(queries), 0.5, 34)
+                image = ax.scatter(*where, size, values, "s", linewidths=0, **style)
+            if key in _VALUES and y.notna().any():
+                edge = {"edgecolors": "k", "linewidths": 0.4 * (len(X) < SHOWN)}
+                ax.scatter(*samples, dot, rows[" value"], **edge, **style)
+            else:
+                ax.scatter(*samples, dot / 4, "0.5", linewidths=0, rasterized=True)
+            ax.set_title(f"{name}: {title}" if name else title, fontsize=10)
+            frame(ax, X, where, is_lonlat)
+        if key not in ("mean", "low"):
+            beside = axes[:, :3] if key in _VALUES else column
+            figure.colorbar(
+                image, ax=list(beside.flat), label=label, aspect=20 * len(column)
+            )
+    return figure

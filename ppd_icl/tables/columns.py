@@ -1,0 +1,136 @@
+"""What each column of a file holds: numbers, dates or categories, or no feature."""
+
+import logging
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from ppd_icl.errors import InputError, require, warn
+from ppd_icl.tables import dates, numbers
+from ppd_icl.tables.source import Source, fold
+from ppd_icl.units import is_constant
+
+# Whole numbers under the first names are identifiers. Under the second they are if
+# they count the rows: `NO` may be nitric oxide, and `hour` is a feature even then.
+_IDENTIFIER = re.compile(
+    r"|#|unnamed.*|(.*[ _.])?id|(row|record|obs)[ _.]?(names?|number|no|id)?|index|idx"
+)
+_COUNTER = re.compile(
+    r".*id|(.*[ _./])?(n[or°]|num|number)\.?|\.\.\.1|level_0|key|serial|seq|entry|line"
+    r"|sample|case|subject|observation|item"
+)
+
+logger = logging.getLogger("ppd_icl")
+
+
+class Reader:
+    """Parses the columns of one file. What it learns holds for the later batches."""
+
+    def __init__(
+        self, source: Source, decimal: str | None, date_format: str | None
+    ) -> None:
+        self.source, self.date_format = source, date_format
+        self.parser = numbers.Parser(str(source.path), source.separator, decimal)
+        self.forms: dict[int, str | None] = {}
+
+    def numbers(self, cells: pd.DataFrame, i: int) -> pd.Series:
+        values = self.parser.parse(cells, i, self.source.columns[i])
+        return pd.Series(values, cells.index)
+
+    def dates(self, cells: pd.DataFrame, i: int) -> pd.Series:
+        def where(line: int) -> str:
+            return f"{self.source.path}, row {line}, column {self.source.columns[i]!r}"
+
+        form = self.date_format or self.forms.get(i)
+        found, self.forms[i] = dates.parse(cells[i], form, where)
+        return found
+
+    def durations(self, cells: pd.DataFrame, i: int) -> pd.Series:
+        """A file gives them in days."""
+        return dates.from_days(self.numbers(cells, i).to_numpy()).set_axis(cells.index)
+
+    def categories(self, cells: pd.DataFrame, i: int) -> pd.Series:
+        """`None` is an ordinary level, as of a treatment."""
+        is_level = cells[i].str.lower().isin(("none", "nil"))
+        return (
+            cells[i].mask(numbers.is_missing(cells[i]) & ~is_level).astype("category")
+        )
+
+    def is_dated(self, cells: pd.Series) -> bool:
+        """A number is a date only in the given format, and with all its digits."""
+        if not self.date_format:
+            return dates.is_dated(cells)
+        first = cells[~numbers.is_missing(cells)].head(9)
+        found = dates.read(first, self.date_format)
+        if numbers.is_numeric(first):
+            return bool((found.dt.strftime(self.date_format) == first).all())
+        return bool(found.notna().any()) or dates.is_dated(cells)
+
+    def named(self, cells: pd.DataFrame, i: int) -> pd.Series:
+        """A column that the user has named, as what it holds."""
+        if self.is_dated(cells[i]):
+            return self.dates(cells, i)
+        if numbers.is_quantity(cells[i]) or numbers.is_numeric(cells[i]):
+            try:
+                return self.numbers(cells, i)
+            except InputError as error:
+                is_text = not numbers.is_numeric(cells[i])
+                more = "; if the column holds labels, name it in --categorical"
+                raise InputError(f"{error}{more * is_text}") from None
+        return self.categories(cells, i)
+
+
+def _is_row_number(name: str, values: np.ndarray) -> bool:
+    if not np.array_equal(values, np.round(values)):
+        return False
+    counts = np.array_equal(np.sort(values), values.min() + np.arange(len(values)))
+    is_counter = counts and values.min() in (0, 1) and _COUNTER.fullmatch(fold(name))
+    return bool(is_counter or _IDENTIFIER.fullmatch(fold(name)))
+
+
+def default_features(
+    reader: Reader, cells: pd.DataFrame, taken: Sequence[int], has_others: bool
+) -> dict[int, pd.Series]:
+    """Every column that holds numbers which vary, and is no row number."""
+    source, parsed = reader.source, {}
+    reasons: dict[int, str] = {}
+    for i in (i for i in range(len(source.columns)) if i not in taken):
+        if not numbers.is_numeric(cells[i]):
+            is_empty = numbers.is_missing(cells[i]).all()
+            kind = "dates" if reader.is_dated(cells[i]) else "text"
+            reasons[i] = "empty" if is_empty else kind
+            continue
+        is_dated = reader.date_format and reader.is_dated(cells[i])
+        parsed[i] = (reader.dates if is_dated else reader.numbers)(cells, i)
+        if len(cells) > 1 and not is_dated:
+            values = parsed[i].dropna().to_numpy()
+            if is_constant(values):
+                reasons[i] = "constant"
+            elif _is_row_number(source.columns[i], values):
+                reasons[i] = "row numbers"
+    if parsed.keys() <= reasons.keys() and not has_others:
+        # One column of dates, or else a lone counter, is all that can have been meant.
+        left = [i for i in reasons if reasons[i] == "dates"] or list(parsed)
+        require(
+            len(left) == 1,
+            f"{source.path} has no column of numbers that vary besides the target; "
+            "name the features with --features",
+        )
+        if (reason := reasons.pop(left[0])) == "dates":
+            parsed[left[0]] = reader.dates(cells, left[0])
+        else:
+            warn(
+                f"the only possible feature, {source.columns[left[0]]!r}, is used "
+                f"although it looks like: {reason}"
+            )
+    if guessed := [source.columns[i] for i in reasons if reasons[i] == "row numbers"]:
+        warn(
+            f"left out as row numbers or IDs: {', '.join(map(repr, guessed))}; choose "
+            "the features yourself with --features"
+        )
+    if others := {i: r for i, r in reasons.items() if r != "row numbers"}:
+        listed = ", ".join(f"{source.columns[i]!r} ({r})" for i, r in others.items())
+        logger.info(f"not used unless named in --features: {listed}")
+    return {i: values for i, values in parsed.items() if i not in reasons}

@@ -1,0 +1,225 @@
+"""Features as people have them, to the numbers that a model computes with, and back."""
+
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pandas.api import types
+
+from ppd_icl.errors import InputError, require, warn
+from ppd_icl.tables import dates, numbers
+
+# A date with no time zone counts as UTC. `UNKNOWN` is for files from before kinds.
+NUMBER, DATE, ZONED, DURATION, CATEGORY, UNKNOWN = (
+    "numbers",
+    "dates",
+    "dates with a time zone",
+    "durations",
+    "categories",
+    "unknown",
+)
+TIMES = (DATE, ZONED, DURATION)
+_EPOCH = np.datetime64(0, "us")
+
+
+def unmasked(values: Any) -> Any:
+    """A masked entry is a missing one, whatever lies under its mask."""
+    if isinstance(values, list | tuple) and any(map(np.ma.isMaskedArray, values)):
+        values = np.ma.stack(values)
+    if not np.ma.is_masked(values):
+        return values
+    if values.dtype.kind in "mM":
+        return values.filled(values.dtype.type("NaT"))
+    return values.astype(float if values.dtype.kind in "biuf" else object).filled(
+        np.nan
+    )
+
+
+def _frame(X: Any) -> pd.DataFrame | None:
+    """None for an array of numbers, and for what scikit-learn will refuse."""
+    if isinstance(X, pd.DataFrame):
+        return X
+    if isinstance(X, list | tuple) or hasattr(X, "__array__"):
+        array = np.asarray(X)
+        if array.ndim == 2 and array.size and array.dtype.kind in "mMO":
+            frame = pd.DataFrame(array)
+            if any(_typed(frame[i])[0] in TIMES for i in frame):
+                return frame
+    return None
+
+
+def _level(value: Any) -> str:
+    """1, 1.0 and "1" are one level."""
+    is_whole = types.is_float(value) and value % 1 == 0
+    return str(int(value) if is_whole else value).strip()
+
+
+def _typed(values: pd.Series) -> tuple[str, pd.Series]:
+    """The column's kind, and its values in the dtype of that kind."""
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        return CATEGORY, values
+    if isinstance(values.dtype, pd.PeriodDtype):
+        values = values.dt.to_timestamp()
+    elif types.is_string_dtype(values.dtype):
+        held = types.infer_dtype(values, skipna=True)
+        if held in ("date", "datetime", "datetime64"):
+            is_zoned = getattr(values.dropna().iloc[0], "tzinfo", None) is not None
+            values = pd.to_datetime(values, utc=is_zoned)
+        elif held in ("timedelta", "timedelta64"):
+            values = pd.to_timedelta(values)
+        elif held == "string":
+            text = values.fillna("").astype(object).str.strip()
+            if not dates.is_dated(text):
+                return NUMBER if numbers.is_quantity(text) else CATEGORY, values
+            values = dates.parse(text, None, lambda i: f"row {i} of {text.name!r}")[0]
+    if types.is_datetime64_any_dtype(values):
+        return ZONED if values.dt.tz else DATE, values
+    return DURATION if types.is_timedelta64_dtype(values) else NUMBER, values
+
+
+def _only_numbers(column: pd.Series) -> pd.Series:
+    if column.dtype.kind == "O":
+        cells = column.astype(object)
+        text = cells[[isinstance(cell, str) for cell in cells]]
+        if len(bad := text[pd.to_numeric(text, errors="coerce").isna()]):
+            raise InputError(
+                f"the feature {column.name!r} holds {bad.iloc[0][:40]!r} in row "
+                f"{bad.index[0]}, which is no number; correct it, or fit with that "
+                "column made categorical"
+            )
+    return column
+
+
+def _levels_in(values: pd.Series) -> list[str]:
+    return sorted(set(map(_level, values.dropna().unique())))
+
+
+def _check_levels(name: Any, levels: list[str], rows: int) -> None:
+    if len(levels) > max(10, rows / 2):
+        warn(
+            f"{name!r} is used as {len(levels):,} categories in {rows:,} rows, which "
+            "can say little; leave it out if it holds names or notes"
+        )
+    elif len({level.casefold() for level in levels}) < len(levels):
+        warn(
+            f"{name!r} has categories that differ only in their letter case, and they "
+            "are kept apart; spell them alike if they are the same"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """Dates and durations become days, and a category the place of its level.
+
+    Attributes:
+      kinds: of each feature; empty if they are all numbers.
+      levels: of each category, by the feature's place.
+    """
+
+    kinds: tuple[str, ...] = ()
+    levels: dict[int, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, X: Any) -> Self:
+        if (frame := _frame(unmasked(X))) is None:
+            return cls()
+        kinds, levels = [], {}
+        for i, (name, column) in enumerate(frame.items()):
+            kind, values = _typed(column)
+            kinds.append(kind)
+            if kind == CATEGORY:
+                levels[i] = tuple(found := _levels_in(values))
+                _check_levels(name, found, len(values))
+            elif values.dtype.kind in "iuf":
+                dates.warn_if_packed(
+                    name, values[:2000].to_numpy(float, na_value=np.nan)
+                )
+        return cls(tuple(kinds) if set(kinds) != {NUMBER} else (), levels)
+
+    def kind(self, i: int) -> str:
+        return self.kinds[i] if i < len(self.kinds) else NUMBER
+
+    def extended(self, X: Any) -> Self:
+        """With any new levels after the old ones, which keep their places."""
+        if (frame := _frame(X)) is None or frame.shape[1] != len(self.kinds):
+            return self
+        levels = {
+            i: tuple(dict.fromkeys([*old, *_levels_in(frame.iloc[:, i])]))
+            for i, old in self.levels.items()
+        }
+        return dataclasses.replace(self, levels=levels)
+
+    def _codes(self, i: int, values: pd.Series) -> NDArray:
+        codes, found = pd.factorize(values)
+        names = pd.Index([_level(value) for value in found], object)
+        if len(new := names.difference(pd.Index(self.levels[i], object))):
+            warn(
+                f"{values.name!r} has categories that the data lack, such as "
+                f"{new[0][:40]!r}; their answers are wider"
+            )
+        places = pd.Index([*self.levels[i], *new], object).get_indexer(names)
+        return np.append(places, np.nan)[codes]
+
+    def _column(self, i: int, column: pd.Series) -> Any:
+        if (own := self.kind(i)) == CATEGORY:
+            return self._codes(i, column)
+        kind, values = _typed(column)
+        if own == UNKNOWN and kind in TIMES:
+            warn(
+                f"this model was saved before dates were read, so {column.name!r} must "
+                "be in the time unit that it was fitted with; fit it again"
+            )
+        if own == UNKNOWN or (own == NUMBER and kind not in TIMES):
+            return _only_numbers(column)
+        if column.isna().all():
+            return np.full(len(column), np.nan)
+        require(
+            kind == own or {kind, own} == {DATE, ZONED},
+            f"the feature {column.name!r} held {own}, and now holds {kind}; convert it",
+        )
+        if kind != own and (kind == DATE or str(values.dt.tz) != "UTC"):
+            warn(
+                f"{column.name!r} has a time zone in only one of the data and these "
+                "rows, and times without one are taken as UTC; give both a zone"
+            )
+        return dates.to_days(values)
+
+    def encode(self, X: Any) -> Any:
+        """X with numbers in place of the rest, and NaN for what is missing."""
+        if (frame := _frame(X := unmasked(X))) is None:
+            require(
+                set(self.kinds) <= {UNKNOWN},
+                "the model has dates or categories among its features; give a "
+                "DataFrame like the one that it was fitted on",
+            )
+            return X
+        if not self.kinds and all(dtype.kind in "biuf" for dtype in frame.dtypes):
+            return X
+        columns = [self._column(i, frame.iloc[:, i]) for i in range(frame.shape[1])]
+        table = pd.DataFrame({i: pd.Series(c).array for i, c in enumerate(columns)})
+        return table.set_axis(frame.columns, axis=1)
+
+    def decode(self, x: NDArray, names: Any) -> pd.DataFrame:
+        """What `encode` would turn into x. A level with no name is missing."""
+
+        def column(i: int, values: NDArray) -> Any:
+            if (kind := self.kind(i)) == CATEGORY:
+                codes = np.where(values < len(self.levels[i]), values, -1)
+                return pd.Categorical.from_codes(codes.astype(int), self.levels[i])
+            if kind not in TIMES:
+                return values
+            found = dates.from_days(values)
+            found = found if kind == DURATION else found + _EPOCH
+            return found.dt.tz_localize("UTC") if kind == ZONED else found
+
+        table = pd.DataFrame({i: column(i, values) for i, values in enumerate(x.T)})
+        return table.set_axis(list(names), axis=1)
+
+    def stored(self) -> dict[str, Any]:
+        return {"kinds": self.kinds, "levels": list(self.levels.items())}
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> Self:
+        return cls(tuple(stored["kinds"]), {i: tuple(v) for i, v in stored["levels"]})
