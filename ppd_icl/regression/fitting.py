@@ -28,11 +28,11 @@ def fit(
 ) -> Fitted:
     """`known` are hyperparameters from an earlier fit of these rows."""
     if model := options.model:
-        d, features = model.architecture.tasks.d, data.x.shape[1] + options.lonlat
+        d, width = model.architecture.tasks.d, features.width + options.lonlat
         require(
-            d == features,
-            f"the checkpoint takes {d} features and the data have {features}; train "
-            f"one with d={features}",
+            d == width,
+            f"the checkpoint takes {d} features and the data have {width}; train "
+            f"one with d={width}",
         )
     likelihood = survey.with_support(
         options.likelihood, data.y, options.noise, options.latent
@@ -118,12 +118,8 @@ def _units(data: Observed, features: Features, options: Options) -> tuple[Units,
     # A given prior mean is the function's value at the origin, if there is one.
     centre = options.kernel in kernels.STATIONARY or options.prior_mean is None
     centre |= not terms.is_plain(options.terms)
-    y, mean, scale, spread = (
-        _labels(data, options),
-        options.prior_mean,
-        options.amplitude,
-        1.0,
-    )
+    y, mean, scale = _labels(data, options), options.prior_mean, options.amplitude
+    spread = 1.0
     if not options.has_closed_form:
         offset = np.log(data.columns.get("exposure", 1))
         middle, spread = survey.rough_f(options.likelihood, y, offset)

@@ -119,4 +119,5 @@ def test_the_depth_study_orders_the_solvers_under_their_bounds():
     table = depth.needed([16], 2)
     dense = table[:3]
     assert dense.depth.is_monotonic_decreasing and (dense.depth <= dense.bound).all()
-    assert table.depth.min() > 4 and len(depth.draw(table).axes[0].texts) == len(table)
+    named = [t.get_text().split("\n")[0] for t in depth.draw(table).legends[0].texts]
+    assert table.depth.min() > 4 and named[: len(table)] == list(table.solver)

@@ -92,7 +92,7 @@ def test_a_sublayers_parameters_train_and_are_stored(kind, tmp_path):
         for m in (
             ppd_icl.untrained(config),
             model,
-            ppd_icl.load_model(tmp_path / "m.json"),
+            ppd_icl.load_model(tmp_path / "m.json", allow=["support:squash"]),
         )
     )
     assert abs(after - before).max() > 1e-3
