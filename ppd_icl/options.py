@@ -92,8 +92,7 @@ class Options:
         require(
             not (self.neighbors and self.construction.mixes),
             "the mixture does not work with neighbors, which over "
-            f"{limits.DENSE_ROWS:,} "
-            "rows need; leave one of them out, or use fewer rows",
+            f"{limits.DENSE_ROWS:,} rows need; leave one out, or use fewer rows",
         )
         self._check_likelihood()
         self._check_formula()

@@ -115,10 +115,8 @@ def measure(gp: GP, context: Context, z: Triangle, added: float) -> tuple[Audit,
             np.linalg.norm, (vectors[0], residuals[0], residuals[1:])
         )
         sizes = sizes._replace(dual=fit / sizes.noise, eps=np.finfo(z.tiles.dtype).eps)
-        audit, variance = (
-            Audit(residuals.T, misfit, delta, sizes),
-            prior - np.sum(w**2, 1),
-        )
+        audit = Audit(residuals.T, misfit, delta, sizes)
+        variance = prior - np.sum(w**2, 1)
         errors = audit.errors(w @ residuals.T, prior, variance)
         worst = float(rounding.relative(errors, variance, added).max())
         return jax.tree.map(lambda a: np.asarray(a, z.tiles.dtype), audit), worst

@@ -65,11 +65,9 @@ def _sublayers(likelihood: Likelihood) -> tuple[Any, Any]:
         )
 
     def update(params: dict[str, Array], token: Array) -> Array:
-        row, (prior, p, u, c), old = (
-            Row(*token[:_ROW]),
-            token[_ROW : _ROW + 4],
-            token[_ROW + 4 :],
-        )
+        row = Row(*token[:_ROW])
+        prior, p, u, c = token[_ROW : _ROW + 4]
+        old = token[_ROW + 4 :]
         site, size = sites.Site(*old[:-1]), params["amplitude"]
         cavity = Normal(site.t - u / p, sites.positive(c / p, size))
         site = sites.update(

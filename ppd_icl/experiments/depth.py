@@ -30,10 +30,8 @@ TASKS, TOLERANCE, _DEEPEST = priors.TaskDistribution("rbf", d=8), 0.01, 10**7
 
 
 def _is_close(found: Normal, truth: Normal) -> Array:
-    shift, ratio = (
-        abs(found.mean - truth.mean) / truth.sd,
-        found.variance / truth.variance,
-    )
+    shift = abs(found.mean - truth.mean) / truth.sd
+    ratio = found.variance / truth.variance
     return jnp.maximum(shift, abs(ratio - 1)) <= TOLERANCE
 
 

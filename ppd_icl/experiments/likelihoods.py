@@ -34,13 +34,11 @@ PRIORS: dict[str, dict[str, Any]] = {
     "censored at 0": {"detection_limit": 0.0},
     "Student-t": {"likelihood": "student_t", "df": 3.0},
 }
-FIXED, STOPPING, LAPLACE, PFN, ORACLE = (
-    "expectation propagation",
-    "stopping by itself",
-    "Laplace's method",
-    "trained pfn",
-    "the oracle's own error",
-)
+FIXED = "expectation propagation"
+STOPPING = "stopping by itself"
+LAPLACE = "Laplace's method"
+PFN = "trained pfn"
+ORACLE = "the oracle's own error"
 
 
 def sweeps(preset: Preset) -> list[jobs.Sweep]:
@@ -70,10 +68,8 @@ def _bins(likelihood: Likelihood, f: Any, noise: Array, edges: Array) -> Array:
 
 def _answers(model: Model, batch: Task, counts: tuple[int, ...]) -> dict[Any, Any]:
     """For each method and task: log probabilities, depth, and if it is unsettled."""
-    likelihood, gp = (
-        model.architecture.tasks.likelihood_record,
-        model.architecture.tasks.typical_gp(),
-    )
+    likelihood = model.architecture.tasks.likelihood_record
+    gp = model.architecture.tasks.typical_gp()
     gp, edges, batch = jax.tree.map(
         lambda a: np.asarray(a, None if a.dtype == bool else float),
         (gp, model.edges, dataclasses.replace(batch, truth=None)),

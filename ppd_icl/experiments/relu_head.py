@@ -47,10 +47,8 @@ def against_width(widths: Sequence[int], contexts: int) -> pd.DataFrame:
     with sharding.float64_on_host():
         gp, limit = TASKS.typical_gp(), TASKS.label_limit()
         ranges = MEAN_LIMIT, (gp.noise**2, gp.noise**2 + gp.amplitude**2)
-        batch, edges = (
-            scores.draw(TASKS, 32, contexts),
-            bins.equal_edges(-limit, limit, 256),
-        )
+        batch = scores.draw(TASKS, 32, contexts)
+        edges = bins.equal_edges(-limit, limit, 256)
         for width in widths:
             weights = with_relu_head(newton_schulz(gp, 10), width, *ranges)
             first, second = bounds.relu_head_errors(width, *ranges)

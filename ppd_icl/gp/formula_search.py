@@ -61,9 +61,8 @@ def likely_periods(t: NDArray, y: NDArray, count: int = 3) -> list[float]:
     frequency, power = signal.periodogram(binned, 4 / spacing, nfft=8 * len(binned))
     peaks = signal.find_peaks(power)[0]
     peaks = peaks[(frequency[peaks] > 1.5 / span) & (frequency[peaks] < 0.5 / spacing)]
-    found = (1 / frequency[peaks[np.argsort(-power[peaks])[:count]]]).tolist() or [
-        span / 4
-    ]
+    highest = peaks[np.argsort(-power[peaks])[:count]]
+    found = (1 / frequency[highest]).tolist() or [span / 4]
     return [*found, 2 * found[0]]
 
 

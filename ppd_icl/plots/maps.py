@@ -43,11 +43,11 @@ def frame(
         middle = (np.nanmax(where[1]) + np.nanmin(where[1])) / 2
         ax.set_aspect(1 / max(np.cos(np.radians(middle)), 0.1))
         examples = samples.iloc[:, 0].to_numpy()
-        ax.xaxis.set_major_formatter(
-            lambda value, _: f"{globe.written_like(value, examples):.8g}".replace(
-                "-", "−"
-            )
-        )
+
+        def label(value: NDArray, _: Any) -> str:
+            return f"{globe.written_like(value, examples):.8g}".replace("-", "−")
+
+        ax.xaxis.set_major_formatter(label)
     elif 0 < max(width, height) <= _ELONGATION * min(width, height):
         ax.set_aspect("equal")
 
@@ -85,16 +85,12 @@ def maps(
       shape: of the grid that the queries form, if they form one.
       lonlat: the places of those two features. Longitude is drawn across.
     """
-    order, scales, is_lonlat = (
-        list(lonlat or (0, 1)),
-        _scales(summaries, y),
-        bool(lonlat),
-    )
+    order = list(lonlat or (0, 1))
+    scales = _scales(summaries, y)
+    is_lonlat = bool(lonlat)
     X, queries = X.iloc[:, order], pd.DataFrame(queries).iloc[:, order]
-    where, rows = (
-        placed(queries, X, is_lonlat),
-        some(X.assign(**{" value": y.to_numpy()})),
-    )
+    where = placed(queries, X, is_lonlat)
+    rows = some(X.assign(**{" value": y.to_numpy()}))
     samples, lines = placed(rows, X, is_lonlat), -(-len(scales) // 3)
     figure, grid = panels(len(summaries) * lines, 3, (4.0, 3.7))
     axes, dot = grid.reshape(len(summaries), -1), np.clip(6000 / len(rows), 1.5, 30)

@@ -116,10 +116,8 @@ class PPDClassifier(ClassifierMixin, BaseEstimator):
         stored = files.read_json(path, FORMAT, FORMAT_VERSION)
         with files.damage_reported(path, "fit and save the model again"):
             params = estimator_file.admitted(stored["params"], allow, path)
-            rows, classes = (
-                estimator_file.unpack(stored["rows"]),
-                np.array(stored["classes"]),
-            )
+            rows = estimator_file.unpack(stored["rows"])
+            classes = np.array(stored["classes"])
             x, places = rows["x"], np.arange(len(rows["x"]))
             features = Features.restored(stored, x.shape[1])
             parts = [

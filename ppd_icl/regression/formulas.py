@@ -44,12 +44,10 @@ class Bound:
     def __init__(
         self, names: Sequence[str], schema: Schema, units: Units, options: Options
     ) -> None:
-        self.names, self.schema, self.units, self.options = (
-            names,
-            schema,
-            units,
-            options,
-        )
+        self.names = names
+        self.schema = schema
+        self.units = units
+        self.options = options
         self.columns = embedded_columns(len(names), units.lonlat)
         self.numeric = [i for i in range(len(names)) if schema.kind(i) != CATEGORY]
         self.parameters: list[Parameter] = []
@@ -210,10 +208,8 @@ class Bound:
             name: fit.gp.values[name] * scale for name, scale in self.scales.items()
         }
         for part in self._parts():
-            is_free, lengths = (
-                part.lengthscale not in self.given,
-                found[part.lengthscale],
-            )
+            is_free = part.lengthscale not in self.given
+            lengths = found[part.lengthscale]
             if part.angle and len(lengths) == 2:  # The angle is that of the long axis.
                 if is_free and lengths[0] < lengths[1]:
                     found[part.lengthscale] = lengths[::-1]

@@ -76,10 +76,8 @@ def _label(value: float) -> str:
 def _results(
     predictive: Predictive, fitted: PPDRegressor, request: Request
 ) -> pd.DataFrame:
-    options, columns = (
-        fitted.fitted_.options,
-        {"mean": predictive.mean, "sd": predictive.sd},
-    )
+    options = fitted.fitted_.options
+    columns = {"mean": predictive.mean, "sd": predictive.sd}
     labels = SUPPORTS["real"] if options.latent else options.likelihood.labels
     if labels.is_binary:
         columns = {f"p_{fitted.target_name_}": predictive.mean} | columns

@@ -52,9 +52,8 @@ def _forward(time: pd.Series, folds: int) -> Splits:
     """Rows of one time stay together, and each fold is fitted on earlier rows only."""
     schema = Schema.of(frame := time.to_frame("time"))
     require(schema.kind(0) != CATEGORY, "time holds text; give dates or numbers")
-    rank = np.unique(np.asarray(schema.encode(frame), float), return_inverse=True)[
-        1
-    ].ravel()
+    days = np.asarray(schema.encode(frame), float).ravel()
+    rank = np.unique(days, return_inverse=True)[1]
     require(
         rank.max() >= folds,
         f"{rank.max() + 1} times cannot be cut into {folds + 1} parts; use fewer folds",

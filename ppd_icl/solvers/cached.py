@@ -104,10 +104,8 @@ class Cached(Solver):
             mask, z = jax.device_put(
                 (context.mask, self.cache["z"]), sharding.whole(precise.mesh)
             )
-            truth, added = (
-                dataclasses.replace(truth, mask=mask),
-                problem.added(problem.gps[0]),
-            )
+            truth = dataclasses.replace(truth, mask=mask)
+            added = problem.added(problem.gps[0])
             checked, worst = audit.measure(true_gp, truth, z, added)
         checked = sharding.replicate(checked, self.mesh)
         self.floor = 2 * worst  # Other queries can be harder than those tried.

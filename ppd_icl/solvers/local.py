@@ -61,10 +61,8 @@ def _refereed(
 ) -> Solution:
     rows = _rows(gp, context, accuracy)
     if isinstance(made, Model):
-        label, counts = (
-            trained.label_of(made, gp, rows.context, None, query),
-            made.layer_counts(),
-        )
+        label = trained.label_of(made, gp, rows.context, None, query)
+        counts = made.layer_counts()
     else:
         label = head.moments(shared.forward(made, rows.context, query))
         counts = made.counts_after()

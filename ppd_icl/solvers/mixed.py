@@ -39,10 +39,8 @@ def _answer(
 ) -> Solution:
     def read(gp: GP, output: Output, context: Context) -> tuple[Normal, Any]:
         context, _ = certificate.with_dual(gp, context, MAX_DEPTH, tolerance)
-        target, label = (
-            certificate.target_for(gp, context, tolerance, 0),
-            head.moments(output),
-        )
+        target = certificate.target_for(gp, context, tolerance, 0)
+        label = head.moments(output)
         f = Normal(label.mean, label.variance - gp.noise**2)
         errors = certificate.certify(target, f.variance, output.state, context)
         # σ² was added by the readout, and is taken off again here.

@@ -67,9 +67,8 @@ def _two_classes(
         f"{', '.join(map(repr, spellings.head(5)))}; correct them, or use "
         "PPDClassifier for more classes",
     )
-    return f"{name}={spellings.iloc[1]}", (keys == spellings.index[1]).astype(
-        float
-    ).mask(keys.isna())
+    is_second = (keys == spellings.index[1]).astype(float)
+    return f"{name}={spellings.iloc[1]}", is_second.mask(keys.isna())
 
 
 def _read(
@@ -87,10 +86,8 @@ def _read(
     asked = {key: name for key, name in named.items() if name}
     wanted = [target, *asked.values(), *(features or ()), *categorical]
     source = open_table(path, wanted, encoding)
-    cells, reader = (
-        _cells(source, len(features or ())),
-        Reader(source, decimal, date_format),
-    )
+    cells = _cells(source, len(features or ()))
+    reader = Reader(source, decimal, date_format)
     _refuse_summary_rows(source, cells)
     at, places = source.find(target), {k: source.find(v) for k, v in asked.items()}
     chosen, labelled = (

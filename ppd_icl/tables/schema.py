@@ -12,14 +12,12 @@ from ppd_icl.errors import InputError, require, warn
 from ppd_icl.tables import dates, numbers
 
 # A date with no time zone counts as UTC. `UNKNOWN` is for files from before kinds.
-NUMBER, DATE, ZONED, DURATION, CATEGORY, UNKNOWN = (
-    "numbers",
-    "dates",
-    "dates with a time zone",
-    "durations",
-    "categories",
-    "unknown",
-)
+NUMBER = "numbers"
+DATE = "dates"
+ZONED = "dates with a time zone"
+DURATION = "durations"
+CATEGORY = "categories"
+UNKNOWN = "unknown"
 TIMES = (DATE, ZONED, DURATION)
 _EPOCH = np.datetime64(0, "us")
 

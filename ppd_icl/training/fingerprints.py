@@ -73,11 +73,9 @@ def digest(*values: Any) -> str:
 
 def of(config: configs.Config, state: step.TrainState) -> dict[str, str]:
     """One for each part that is the user's own code. Each covers those before it."""
-    settings, model, tasks = (
-        configs.flatten(config),
-        state.model,
-        config.architecture.tasks,
-    )
+    settings = configs.flatten(config)
+    model = state.model
+    tasks = config.architecture.tasks
 
     def is_own(*names: str) -> bool:
         found = naming.names_in([settings[name] for name in names])

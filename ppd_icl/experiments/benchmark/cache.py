@@ -48,10 +48,8 @@ def _fit_and_predict(n: int, noise: float) -> Iterator[Row]:
         "--exact": lambda: exact.fit(x, y).predict(queries, return_std=True),
         "scikit-learn": peers.scikit_learn(*problem),
     } | (peers.installed(*problem) if (n, noise) in TABLES else {})
-    timed, work = (
-        timing.interleaved(jobs, 3 if n > 2000 else 7),
-        f"{n:,} rows, noise {noise}",
-    )
+    timed = timing.interleaved(jobs, 3 if n > 2000 else 7)
+    work = f"{n:,} rows, noise {noise}"
     reference = timed["scikit-learn"]
     for name, (seconds, _, answer) in timed.items():
         yield work, f"{name}: time", seconds, "s"

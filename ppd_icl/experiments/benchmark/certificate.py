@@ -69,11 +69,9 @@ def family(seed: int, problems: int = PROBLEMS) -> Iterator[pd.DataFrame]:
     """Each problem's answers: their true `error`, its `bound`, and `certified`."""
     rng, method = np.random.default_rng(seed), list(_METHODS)[seed % len(_METHODS)]
     kernel = str(rng.choice(["rbf", "rbf", "matern32", "matern52", "linear"]))
-    n, d, bins = (
-        rng.choice([3, 20, 60, 150, 300]),
-        rng.choice([1, 2, 5]),
-        rng.choice([64, 1024]),
-    )
+    n = rng.choice([3, 20, 60, 150, 300])
+    d = rng.choice([1, 2, 5])
+    bins = rng.choice([64, 1024])
     for _ in range(problems):
         amplitude = _log_uniform(rng, 0.1, 10)
         noise = amplitude * _log_uniform(rng, 1e-5, 1)

@@ -66,10 +66,8 @@ def _methods(X: pd.DataFrame, y: Any, queries: pd.DataFrame) -> dict[str, Any]:
 
 
 def _walker(folder: str) -> Iterator[Row]:
-    (X, y), (field, truth) = (
-        datasets.walker_sample(folder),
-        datasets.walker_truth(folder),
-    )
+    X, y = datasets.walker_sample(folder)
+    field, truth = datasets.walker_truth(folder)
     yield from _same_variogram("Walker Lake", X, y, field[::37])
     for name, answer in _methods(X, y, field).items():
         yield from _scores(f"Walker Lake, {name}", answer, truth)
@@ -82,9 +80,8 @@ def _jura(folder: str) -> Iterator[Row]:
     yield from _same_variogram("Jura", X.iloc[:259, :2], y[:259], X.iloc[259:, :2])
     answers: dict[str, NDArray] = {}
     for train, test in KFold(5, shuffle=True, random_state=0).split(X):
-        for name, answer in _methods(
-            X.iloc[train], y.iloc[train], X.iloc[test]
-        ).items():
+        found = _methods(X.iloc[train], y.iloc[train], X.iloc[test])
+        for name, answer in found.items():
             answers.setdefault(name, np.zeros((2, len(y))))[:, test] = answer
     for name, answer in answers.items():
         yield from _scores(f"Jura, {name}", answer, y)
@@ -97,9 +94,7 @@ def _mauna_loa() -> Iterator[Row]:
     months = co2.load_pandas().data.resample("MS").mean().dropna().reset_index()
     X, y = months.iloc[:, :1], months.co2.to_numpy()
     is_past = (X.iloc[:, 0] < "1997").to_numpy()
-    years = ((X - X[is_past].mean()).iloc[:, 0] / pd.Timedelta(days=365.25)).to_numpy()[
-        :, None
-    ]
+    years = ((X - X[is_past].mean()) / pd.Timedelta(days=365.25)).to_numpy(float)
     for form in ("linear+periodic*rbf", "rbf+periodic*rbf+matern32"):
         ours = PPDRegressor(kernel=form).fit(X[is_past], y[is_past])
         work = f"Mauna Loa, {form}"

@@ -36,10 +36,8 @@ def posterior(
 ) -> tuple[NDArray, ...]:
     """The mean and variance of f, and log p(y) up to a constant."""
     y = np.asarray(y, np.longdouble)
-    n, joint = (
-        len(y),
-        _covariance(setting, np.vstack([x, queries]).astype(np.longdouble)),
-    )
+    n = len(y)
+    joint = _covariance(setting, np.vstack([x, queries]).astype(np.longdouble))
     rows = np.vstack([joint[:, :n], y])
     rows[:n] += np.longdouble(setting.noise) ** 2 * np.eye(n)
     # Cholesky's recurrence also whitens the rows below the factor: each k, and y.

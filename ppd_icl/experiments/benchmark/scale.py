@@ -39,10 +39,8 @@ def _rows(n: int) -> list[Row]:
     queries = (table.rows.x[:SLOTS] + 0.01).astype(table.prepared.plan.dtype)
     chunk = {"chunk": lambda: table.prepared.answer(queries)}
     seconds, _, found = timing.interleaved(chunk, 1 if n > 5000 else 5)["chunk"]
-    work, products = (
-        f"conjugate_gradient, n = {n:,}",
-        (int(found.depth.max()) - 1) * SLOTS * n**2,
-    )
+    work = f"conjugate_gradient, n = {n:,}"
+    products = (int(found.depth.max()) - 1) * SLOTS * n**2
     return [
         (work, "time a layer, query and n²", seconds / products * 1e12, "ps"),
         (work, "extra peak memory", timing.peak_mib() - before, "MiB"),
