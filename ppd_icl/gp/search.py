@@ -90,12 +90,8 @@ class Space:
 
     def place(self, theta: Any, x: NDArray) -> NDArray:
         """Coordinates to look for neighbours in. Before the fit θ is None."""
-        return (
-            x
-            / self.at(np.zeros(len(self.names)) if theta is None else theta)[
-                0
-            ].lengthscale
-        )
+        gp, _ = self.at(np.zeros(len(self.names)) if theta is None else theta)
+        return x / gp.lengthscale
 
     @property
     def moves_rows(self) -> bool:
