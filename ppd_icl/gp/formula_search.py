@@ -120,7 +120,10 @@ class FormulaSpace(Space):
     @property
     def starts(self) -> tuple[tuple, ...]:
         count = max(len(p.starts) for p in self._free)
-        return *STARTS, *((*pair, k) for k in range(1, count) for pair in STARTS[1:2])
+        variants = [(*STARTS[1], k) for k in range(1, count)]
+        # Beside a strong trend, a weak term's fine detail shows only under low noise.
+        quiet = [(STARTS[0][0], 0.02)] * (len(self.formula.terms) > 1)
+        return *STARTS, *variants, *quiet
 
     def start(
         self, lengthscale: float, noise: float, variant: int = 0
