@@ -43,7 +43,7 @@ ORACLE = "the oracle's own error"
 
 def sweeps(preset: Preset) -> list[jobs.Sweep]:
     """A standard network for each prior, which is only trained here."""
-    n, effort = (32, 0.05) if preset.is_quick else (128, 1)
+    n, effort = (32, 0.05) if preset.is_quick else (128, 0.5)
     preset = dataclasses.replace(preset, effort=preset.effort * effort)
     shape = {
         "construction": "pfn",
