@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import ppd_icl
@@ -16,9 +17,11 @@ from ppd_icl.models.model import predict
 STORED = Path(__file__).parent / "stored"
 EXPECTED = json.loads((STORED / "answers.json").read_text())
 MORE = json.loads((STORED / "more-answers.json").read_text())
-MODELS = EXPECTED["models"] | MORE["models"]
+LATEST = json.loads((STORED / "answers-v3.json").read_text())
+MODELS = EXPECTED["models"] | MORE["models"] | LATEST["models"]
 REGRESSORS = {"regressor-v1.json": EXPECTED["regressor"]} | MORE["regressors"]
 REGRESSORS |= json.loads((STORED / "answers-v2.json").read_text())["regressors"]
+REGRESSORS |= LATEST["regressors"]
 X = np.float32([[0, 0.5], [1, -0.5], [-0.7, 0.2]])
 
 
@@ -29,20 +32,30 @@ def test_models(name):
     np.testing.assert_allclose([binned.mean, binned.variance], MODELS[name], atol=1e-4)
 
 
-def test_a_stored_run_resumes(tmp_path):
-    shutil.copytree(STORED / "run-v1", tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("name, answers", [("run-v1", EXPECTED), ("run-v2", LATEST)])
+def test_a_stored_run_resumes(name, answers, tmp_path):
+    shutil.copytree(STORED / name, tmp_path, dirs_exist_ok=True)
     metadata = json.loads((tmp_path / "checkpoints/2/metadata/metadata").read_text())
     run = ppd_icl.train(ppd_icl.configure(**metadata["settings"]), tmp_path)
-    np.testing.assert_allclose(run.history.loss, EXPECTED["losses"], rtol=1e-3)
+    np.testing.assert_allclose(run.history.loss, answers["losses"], rtol=1e-3)
 
 
 # The trained and the shallow one are uncertified, and say so.
 @pytest.mark.filterwarnings("ignore::ppd_icl.errors.PPDWarning")
+@pytest.mark.filterwarnings("ignore:X has feature names")
 @pytest.mark.parametrize("name", REGRESSORS)
 def test_estimators(name):
     fitted = ppd_icl.PPDRegressor.load(STORED / name)
     found = fitted.predict(fitted.training_table()[0][:3], return_std=True)
     np.testing.assert_allclose(found, REGRESSORS[name], rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", LATEST["classifiers"])
+def test_classifiers(name):
+    fitted = ppd_icl.PPDClassifier.load(STORED / name)
+    assert list(fitted.classes_) == ["high", "low", "mid"]
+    found = fitted.predict_proba(pd.DataFrame({"lat": [-2.0, 0, 2]}))
+    np.testing.assert_allclose(found, LATEST["classifiers"][name], rtol=1e-5)
 
 
 def test_other_files_are_refused(tmp_path):
