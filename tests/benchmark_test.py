@@ -3,10 +3,10 @@
 import chex
 import numpy as np
 import pytest
-from support import oracle, problem
+from support import finish, oracle, problem, start
 
 from ppd_icl import conjugate_gradient, forward, moments
-from ppd_icl.experiments.benchmark import handwritten, peers, timing
+from ppd_icl.experiments.benchmark import handwritten, peers, suites, timing
 from ppd_icl.gp import exact
 
 
@@ -39,3 +39,26 @@ def test_runs_take_turns_after_a_first_run_each():
 def test_an_unknown_suite_is_refused(refused, monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "")  # The command sets its own.
     assert "unknown suite" in refused("benchmark --suite=speed")
+
+
+# Each suite, up to the first child that it would start.
+UNTIL_A_CHILD = """
+import concurrent.futures, subprocess
+from jax._src import xla_bridge
+from ppd_icl.experiments.benchmark import large, suites
+class Started(Exception): pass
+def child(*_, **__): raise Started
+concurrent.futures.ProcessPoolExecutor = subprocess.run = child
+write = large._write_table
+large._write_table = lambda path, n, seed: write(path, 9, seed)
+for name in suites.SUITES:
+    try:
+        suites.run([name])
+    except Started:
+        print(xla_bridge.backends_are_initialized())
+"""
+
+
+def test_no_suite_holds_the_device_when_it_starts_a_child():
+    found = finish(start("-c", UNTIL_A_CHILD)).split()
+    assert found == ["False"] * len(suites.SUITES)

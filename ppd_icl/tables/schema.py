@@ -1,6 +1,7 @@
 """Features as people have them, to the numbers that a model computes with, and back."""
 
 import dataclasses
+import unicodedata
 from typing import Any, Self
 
 import numpy as np
@@ -94,17 +95,26 @@ def _levels_in(values: pd.Series) -> list[str]:
     return sorted(set(map(_level, values.dropna().unique())))
 
 
+def _look(level: str) -> str:
+    """The same for levels that a reader would take for one."""
+    return " ".join(unicodedata.normalize("NFKC", level).casefold().split()).rstrip(".")
+
+
 def _check_levels(name: Any, levels: list[str], rows: int) -> None:
     if len(levels) > max(10, rows / 2):
         warn(
             f"{name!r} is used as {len(levels):,} categories in {rows:,} rows, which "
             "can say little; leave it out if it holds names or notes"
         )
-    elif len({level.casefold() for level in levels}) < len(levels):
-        warn(
-            f"{name!r} has categories that differ only in their letter case, and they "
-            "are kept apart; spell them alike if they are the same"
-        )
+        return
+    seen: dict[str, str] = {}
+    for level in levels:
+        if (twin := seen.setdefault(_look(level), level)) != level:
+            warn(
+                f"{name!r} has the categories {twin!r} and {level!r}, which are kept "
+                "apart; spell them alike if they are the same"
+            )
+            return
 
 
 @dataclasses.dataclass(frozen=True)

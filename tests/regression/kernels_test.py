@@ -15,6 +15,7 @@ import ppd_icl
 from ppd_icl import Head, InputError, PPDClassifier, PPDRegressor, PPDWarning, kernels
 from ppd_icl.gp import formula_search, objectives
 from ppd_icl.regression import formulas
+from ppd_icl.tables.schema import Schema
 from ppd_icl.transformer import literal
 
 RNG = np.random.default_rng(0)
@@ -250,6 +251,13 @@ def test_categories_have_the_kernel_that_the_manual_states(soils):
     assert_close(found, YIELD.mean() + (YIELD - YIELD.mean()) @ a, variance)
     assert found.mean[0] == pytest.approx(np.sin(2) + 2, abs=0.1)
     assert found.sd[1] > 5 * found.sd[0]
+
+
+@pytest.mark.parametrize("twin", ["Wet Clay", "wet\xa0clay", "wet  clay", "wet clay."])
+def test_levels_that_look_alike_are_named(twin):
+    with pytest.warns(PPDWarning, match="'wet clay'.*kept apart"):
+        schema = Schema.of(pd.DataFrame({"soil": ["wet clay", twin, "A+", "A-"]}))
+    assert set(schema.levels[0]) == {"wet clay", twin, "A+", "A-"}
 
 
 def test_a_new_level_is_learned_and_saved(soils, tmp_path):

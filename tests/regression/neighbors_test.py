@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 from scipy.spatial.distance import cdist
-from support import oracle, problem
+from support import finish, oracle, problem, start
 
 import ppd_icl
 from ppd_icl import GP, Context, InputError, PPDRegressor, PPDWarning, kernels, limits
@@ -198,3 +198,21 @@ def test_the_exponential_kernel_keeps_its_digits_at_close_rows(d):
     assert slopes.lengthscale.sum() == pytest.approx(
         np.sum(r * np.exp(-r)) / 2, rel=0.02
     )
+
+
+ON_DEVICES = """
+import sys, numpy as np, ppd_icl
+queries = np.load(sys.argv[1])
+np.save(sys.argv[1], ppd_icl.PPDRegressor.load(sys.argv[2]).predict(queries, True))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"likelihood": "student_t"}])
+def test_eight_devices_give_the_answers_of_one(options, tmp_path):
+    queries, model = np.random.default_rng(0).normal(size=(301, 2)), fit(**options)
+    np.save(tmp_path / "q.npy", queries)
+    model.save(tmp_path / "m")
+    finish(start("-c", ON_DEVICES, tmp_path / "q.npy", tmp_path / "m", devices=8))
+    expected = model.predict(queries, return_std=True)
+    np.testing.assert_allclose(np.load(tmp_path / "q.npy"), expected, atol=1e-4)
