@@ -29,27 +29,44 @@ def placed(
     return [east, north]
 
 
+def _aspect(where: list[NDArray], is_lonlat: bool) -> float | None:
+    """The length of a unit north over a unit east, if the two are distances."""
+    if any(values.dtype.kind == "M" for values in where):
+        return None
+    if is_lonlat:
+        middle = (np.nanmax(where[1]) + np.nanmin(where[1])) / 2
+        return 1 / max(np.cos(np.radians(middle)), 0.1)
+    ranges = _ranges(where)
+    return 1.0 if 0 < max(ranges) <= _ELONGATION * min(ranges) else None
+
+
+def _ranges(where: list[NDArray]) -> list[float]:
+    return [np.nanmax(values) - np.nanmin(values) for values in where]
+
+
+def _panel_size(where: list[NDArray], is_lonlat: bool) -> tuple[float, float]:
+    """In inches: a map of the region's shape, and room for its labels."""
+    aspect, (width, height) = _aspect(where, is_lonlat), _ranges(where)
+    tall = np.clip(aspect * height / width, 0.3, 2.5) if aspect and width else 1
+    return 3 / tall**0.5 + 1.1, 3 * tall**0.5 + 0.7
+
+
 def frame(
     ax: Any, samples: pd.DataFrame, where: list[NDArray], is_lonlat: bool
 ) -> None:
     """Labels, and an aspect that keeps distances true."""
     ax.set(xlabel=literal(samples.columns[0]), ylabel=literal(samples.columns[1]))
     tidy_ticks(ax)
-    if any(values.dtype.kind == "M" for values in where):
-        return
-    ax.locator_params(nbins=4)
-    width, height = (np.nanmax(values) - np.nanmin(values) for values in where)
+    if aspect := _aspect(where, is_lonlat):
+        ax.locator_params(nbins=4)
+        ax.set_aspect(aspect)
     if is_lonlat:
-        middle = (np.nanmax(where[1]) + np.nanmin(where[1])) / 2
-        ax.set_aspect(1 / max(np.cos(np.radians(middle)), 0.1))
         examples = samples.iloc[:, 0].to_numpy()
 
         def label(value: NDArray, _: Any) -> str:
             return f"{globe.written_like(value, examples):.8g}".replace("-", "−")
 
         ax.xaxis.set_major_formatter(label)
-    elif 0 < max(width, height) <= _ELONGATION * min(width, height):
-        ax.set_aspect("equal")
 
 
 def _scales(summaries: Mapping[str, pd.DataFrame], y: pd.Series) -> dict[str, tuple]:
@@ -92,7 +109,7 @@ def maps(
     where = placed(queries, X, is_lonlat)
     rows = some(X.assign(**{" value": y.to_numpy()}))
     samples, lines = placed(rows, X, is_lonlat), -(-len(scales) // 3)
-    figure, grid = panels(len(summaries) * lines, 3, (4.0, 3.7))
+    figure, grid = panels(len(summaries) * lines, 3, _panel_size(where, is_lonlat))
     axes, dot = grid.reshape(len(summaries), -1), np.clip(6000 / len(rows), 1.5, 30)
     for ax in axes[:, len(scales) :].flat:
         ax.remove()
@@ -105,7 +122,8 @@ def maps(
                 image = ax.pcolormesh(
                     *(np.reshape(a, shape) for a in (*where, values)), **style
                 )
-                ax.autoscale(False)
+                # Samples outside the grid must not widen the view.
+                ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())
             else:
                 size = np.clip(40_000 / len(queries), 0.5, 34)
                 image = ax.scatter(*where, size, values, "s", linewidths=0, **style)

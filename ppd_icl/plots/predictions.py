@@ -88,7 +88,7 @@ def reliability(
     count = int(np.clip(len(rows) // 20, 2, 10))
     rank = rows["mean"].rank(method="first").to_numpy() - 1
     groups = rows.groupby(rank * count // len(rows))
-    given, seen = groups["mean"].mean(), groups.observed.mean()
+    given, seen = groups["mean"].mean(), groups["observed"].mean()
     chance = 2 * np.sqrt(given * (1 - given) / groups.size())
     ax.errorbar(
         given, given, chance, color="0.6", fmt="none", label="calibrated, ± 2 s.e."

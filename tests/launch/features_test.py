@@ -66,9 +66,10 @@ def test_maps_cross_the_date_line_with_longitude_across(command, figures):
     np.testing.assert_array_equal(
         maps[0].collections[1].get_array(), pd.read_csv("t.csv").z.to_numpy()
     )
-    assert np.ptp(maps[0].get_xlim()) < 14 and maps[0].get_aspect() == pytest.approx(
-        2, abs=0.2
-    )
+    for ax in maps:
+        np.testing.assert_allclose(ax.get_xlim(), [lon.min(), lon.max()], atol=2)
+        np.testing.assert_allclose(ax.get_ylim(), [lat.min(), lat.max()], atol=2)
+        assert ax.get_aspect() == pytest.approx(2, abs=0.2)
     found.assign(X=found.X % 360)[["Y", "X"]].to_csv("q.csv", index=False)
     np.testing.assert_allclose(
         table(command(f"{line} --queries=q.csv"))["mean"], found["mean"]
