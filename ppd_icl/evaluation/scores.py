@@ -108,7 +108,9 @@ def predict_batch(model: Model, batch: Task) -> Unbinned:
         binned, continuous = predict(model, task.context, task.queries)
         return binned.log_probabilities if continuous is None else continuous
 
-    return sharding.map_rows(one, model, batch, sharding.local())
+    # An oracle's truth has bin edges, which have no axis of tasks.
+    tasks = dataclasses.replace(batch, truth=None)
+    return sharding.map_rows(one, model, tasks, sharding.local())
 
 
 @jax.jit

@@ -114,7 +114,7 @@ def own_poisson(y, f):
 def test_a_users_function_does_what_the_built_in_does_and_is_saved(own, tmp_path):
     PPDRegressor(likelihood=own).fit(X, COUNTS).save(tmp_path / "m.json")
     models = (
-        PPDRegressor.load(tmp_path / "m.json"),
+        PPDRegressor.load(tmp_path / "m.json", allow=[f"{__name__}:own_poisson"]),
         PPDRegressor(likelihood="poisson").fit(X, COUNTS),
     )
     ours, expected = (model.predict_distribution(QUERIES) for model in models)

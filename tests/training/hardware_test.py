@@ -212,8 +212,8 @@ for options in OPTIONS:
         pytest.param(
             [
                 {"construction": "conjugate_gradient", "bins": 32},
-                {"construction": "richardson", "depth": 8},
-                {"construction": "mixture", "depth": 4},
+                {"construction": "richardson", "depth": 8, "noise": 2.0},
+                {"construction": "mixture", "depth": 32},
                 {"exact": True},
                 {"neighbors": 8},
                 {"likelihood": "poisson"},
