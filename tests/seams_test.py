@@ -70,6 +70,7 @@ def test_a_declared_construction_stops_each_query_by_itself_and_is_saved(tmp_pat
     np.testing.assert_array_equal(loaded.predict(queries), found.mean)
 
 
+@pytest.mark.slow
 def test_a_declared_construction_trains_its_arguments_under_the_pinsker_loss():
     config = configure(
         **SMALL,
@@ -154,6 +155,7 @@ class Constant(Family):
         return HeadOutput(ppd_icl.Binned(model.edges, log_p), None)
 
 
+@pytest.mark.slow
 def test_a_new_family_trains_is_stored_and_is_evaluated(monkeypatch, tmp_path):
     monkeypatch.setitem(families.FAMILIES, "constant", Constant())
     ppd_icl.train(configure(**SMALL, construction="constant", steps=200), tmp_path)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
 
@@ -23,6 +24,11 @@ SKLEARN_KERNELS = {
     kernels.matern32: sk.Matern(nu=1.5),
     kernels.matern52: sk.Matern(nu=2.5),
 }
+
+
+def slow(*cases):
+    """Cases of a parametrised test that `make test` leaves to `make test-slow`."""
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 def problem(kernel=kernels.rbf, n=12, d=2, q=3, seed=0):

@@ -2,7 +2,7 @@ import chex
 import jax
 import numpy as np
 import pytest
-from support import SKLEARN_KERNELS, oracle, problem
+from support import SKLEARN_KERNELS, oracle, problem, slow
 
 import ppd_icl
 from ppd_icl import (
@@ -87,7 +87,7 @@ def test_ten_untrained_layers_reach_a_log_tv_of_minus_eight():
     }
 
 
-@pytest.mark.parametrize("kind", ["theory", "learnable"])
+@pytest.mark.parametrize("kind", ["learnable", *slow("theory")])
 def test_it_trains_in_the_one_loop_and_then_answers_a_table(kind, tmp_path):
     small = {"d": 2, "depth": 5, "n_min": 24, "n_max": 32, "steps": 100}
     config = configure(construction="newton_schulz", parameterization=kind, **small)
@@ -115,6 +115,7 @@ def test_what_it_cannot_train_under_is_refused(bad):
         ppd_icl.untrained(configure(construction="newton_schulz", depth=4, **bad))
 
 
+@pytest.mark.slow
 def test_the_depth_study_orders_the_solvers_under_their_bounds():
     table = depth.needed([16], 2)
     dense = table[:3]

@@ -45,6 +45,7 @@ def test_literal_equals_cached_in_every_layer_on_perturbed_propagation():
     )
 
 
+@pytest.mark.slow
 def test_it_stops_when_the_sites_settle_whatever_the_padding():
     gp, context, queries = classes()
     weights = expectation_propagation(gp, 400, "bernoulli", tolerance=1e-4, stops=True)

@@ -1,7 +1,7 @@
 import chex
 import numpy as np
 import pytest
-from support import oracle, problem, squash
+from support import oracle, problem, slow, squash
 
 import ppd_icl
 from ppd_icl import (
@@ -81,7 +81,7 @@ def squashing(gp, depth):
     )
 
 
-@pytest.mark.parametrize("kind", ["learnable", "dense"])
+@pytest.mark.parametrize("kind", ["learnable", *slow("dense")])
 def test_a_sublayers_parameters_train_and_are_stored(kind, tmp_path):
     small = {"d": 2, "depth": 3, "n_min": 8, "n_max": 8, "steps": 20}
     config = ppd_icl.configure(construction=squashing, parameterization=kind, **small)

@@ -19,6 +19,7 @@ def results(name):
     return pd.read_csv(ROOT / "results" / f"{name}.csv", dtype={"figure": str})
 
 
+@pytest.mark.slow
 def test_a_figure_is_made_and_a_second_run_reuses_its_models(command, monkeypatch):
     tiny = catalog.Preset("fast", 0.005, (3,), (128,), 2, 4, 100)
     monkeypatch.setitem(catalog.PRESETS, "quick", tiny)

@@ -157,6 +157,7 @@ def test_a_late_bad_cell_leaves_nothing_half_written(refused, monkeypatch, outpu
     assert Path("o.csv").read_text() == "old" and len(list(Path().iterdir())) == 3
 
 
+@pytest.mark.slow
 def test_a_million_queries_stream_in_bounded_batches(monkeypatch):
     x = pd.DataFrame({"x": np.linspace(0, 1, 100)})
     fitted = PPDRegressor(lengthscale=1, amplitude=1, noise=0.2, exact=True).fit(x, x.x)

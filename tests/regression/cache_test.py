@@ -167,6 +167,7 @@ def test_appended_rows_give_the_answer_of_all_rows(options):
         assert found.certified.all()
 
 
+@pytest.mark.slow
 def test_a_mixture_is_weighed_again_on_the_appended_rows():
     grid = {
         "construction": "mixture",

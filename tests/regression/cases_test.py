@@ -95,6 +95,7 @@ def test_columns_are_matched_by_name():
     )
 
 
+@pytest.mark.slow
 def test_tiny_noise_converges_in_float64_and_is_not_certified_in_float32():
     x = np.linspace(0, 5, 20)
     found = answer(x, np.sin(x), [2.5], noise=1e-4)
@@ -126,6 +127,7 @@ assert before == {name: jax.config.values[name] for name in before}
 """
 
 
+@pytest.mark.slow
 def test_a_saved_model_loads_on_other_devices_and_no_jax_setting_changes(tmp_path):
     fitted = PPDRegressor(**GIVEN).fit(column(BASE[0]), BASE[1])
     fitted.save(tmp_path / "model.json")

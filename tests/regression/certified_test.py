@@ -80,6 +80,7 @@ def test_a_tiny_latent_variance_keeps_its_digits_in_float32(method):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_conditioning_and_the_size_of_the_labels_multiply(method):
     setting, rough = BASE._replace(noise=1e-4), np.cos(np.arange(60.0) ** 2)
@@ -91,6 +92,7 @@ def test_conditioning_and_the_size_of_the_labels_multiply(method):
     assert found.certified.all()
 
 
+@pytest.mark.slow
 def test_the_error_of_a_mixtures_weights_is_covered():
     x, queries = even(0, 20, 100), even(19, 23, 9)
     y = np.sin(x[:, 0]) + 0.2 * np.random.default_rng(0).standard_normal(100)

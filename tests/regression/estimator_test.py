@@ -77,6 +77,7 @@ def test_a_shallow_answer_is_reported_as_uncertified():
     assert set(found.depth) == {4} and set(found.layers) == {9}
 
 
+@pytest.mark.slow
 def test_sacramento_is_within_one_percent_of_an_sd_in_every_cell():
     result = demo.run()
     assert len(result.gaps) == 10_000 and "10,000 certified" in result.text

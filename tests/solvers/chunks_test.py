@@ -51,6 +51,7 @@ np.save(sys.argv[2], found)
 """
 
 
+@pytest.mark.slow
 def test_queries_split_over_three_devices_match_scikit_learn(tmp_path):
     gp, context, queries = problem(q=1000)
     given, found = tmp_path / "given.npz", tmp_path / "found.npy"

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
-from support import finish, hostname_is_loopback, oracle, start
+from support import finish, hostname_is_loopback, oracle, slow, start
 
 import ppd_icl
 from ppd_icl import PPDWarning, configure, kernels, load_model, sharding
@@ -45,6 +45,7 @@ def bucket(monkeypatch):
     Bucket.pseudo_dirs[:] = [""]
 
 
+@pytest.mark.slow
 def test_a_run_lives_in_a_bucket(bucket, command, tmp_path):
     line = f"train --workdir=gs://b/run {FLAGS} --checkpoint_every=10 --tensorboard"
     assert command(line)[0] == 0
@@ -89,7 +90,7 @@ sys.exit(main(["train", *sys.argv[1:]]))
 """
 
 
-@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("processes", [1, *slow(2)])
 def test_sigterm_saves_and_the_run_goes_on_to_the_same_weights(tmp_path, processes):
     flags, each = [f"--workdir={tmp_path}", *FLAGS.split(), "--steps=100"], [[]]
     if processes > 1:
@@ -205,24 +206,17 @@ for options in OPTIONS:
 """
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        [{}],
-        pytest.param(
-            [
-                {"construction": "conjugate_gradient", "bins": 32},
-                {"construction": "richardson", "depth": 8, "noise": 2.0},
-                {"construction": "mixture", "depth": 32},
-                {"exact": True},
-                {"neighbors": 8},
-                {"likelihood": "poisson"},
-            ],
-            marks=pytest.mark.slow,
-        ),
-    ],
-)
-def test_float32_sends_no_float64_to_an_accelerator(options):
+@pytest.mark.slow
+def test_float32_sends_no_float64_to_an_accelerator():
+    options = [
+        {},
+        {"construction": "conjugate_gradient", "bins": 32},
+        {"construction": "richardson", "depth": 8, "noise": 2.0},
+        {"construction": "mixture", "depth": 32},
+        {"exact": True},
+        {"neighbors": 8},
+        {"likelihood": "poisson"},
+    ]
     script = f"OPTIONS = {options}\n{FLOAT64_ON_ACCELERATORS}"
     assert finish(start("-c", script, devices=3)) == ""
 
@@ -238,6 +232,7 @@ print(ppd_icl.evaluate(model, 64, 13, 4).to_csv())
 """
 
 
+@pytest.mark.slow
 def test_evaluation_is_split_over_eight_devices_with_the_same_scores():
     found = pd.read_csv(io.StringIO(finish(start("-c", SHARDED_EVALUATION, devices=8))))
     model = ppd_icl.untrained(configure(d=2, depth=3))

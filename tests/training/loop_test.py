@@ -8,7 +8,7 @@ import chex
 import numpy as np
 import pandas as pd
 import pytest
-from support import ROOT, finish, hostname_is_loopback, start
+from support import ROOT, finish, hostname_is_loopback, slow, start
 
 import ppd_icl
 from ppd_icl import DivergenceError, InputError, configure, load_model, train
@@ -82,7 +82,7 @@ def test_killed_in_a_save_it_resumes_to_the_same_weights(workdir, tmp_path):
     np.testing.assert_array_equal(losses(tmp_path), losses(workdir))
 
 
-@pytest.mark.parametrize("devices", [3, 8])
+@pytest.mark.parametrize("devices", [8, *slow(3)])
 def test_a_checkpoint_goes_on_over_more_devices_with_the_same_losses(
     workdir, tmp_path, devices
 ):
@@ -96,6 +96,7 @@ def test_a_checkpoint_goes_on_over_more_devices_with_the_same_losses(
     chex.assert_trees_all_close(load_model(tmp_path), load_model(workdir), atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not hostname_is_loopback(), reason="gloo would listen on a real interface"
 )

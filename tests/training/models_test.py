@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
-from support import padded, problem
+from support import padded, problem, slow
 
 import ppd_icl
 from ppd_icl import InputError, configure, untrained
@@ -45,7 +45,9 @@ def shaken(model, size):
     )
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    "variant", [*sorted({*VARIANTS} - {"dense", "pfn"}), *slow("dense", "pfn")]
+)
 def test_gradients_match_finite_differences(variant, x64):
     config = configure(**SMALL | VARIANTS[variant])
     model = shaken(untrained(config), 1e-3)
@@ -75,7 +77,7 @@ def test_padding_and_other_queries_change_no_answer_of_the_pfn():
     chex.assert_trees_all_close(alone, among[:1], atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", ["theory", "learnable", "dense"])
+@pytest.mark.parametrize("kind", ["theory", "learnable", *slow("dense")])
 def test_training_cannot_reach_momentums_first_layer_or_readout(kind):
     model = untrained(
         configure(**SMALL, construction="momentum", parameterization=kind)

@@ -62,6 +62,7 @@ def test_a_module_is_probed_layer_by_layer(trained):
     assert table[table.target == "exact mean"].r2.iloc[-1] > 0.99
 
 
+@pytest.mark.slow
 def test_a_prior_with_no_truth_gets_the_metrics_that_need_none():
     run = train(configure(prior=steps, depth=3, steps=3, bins=16, batch=2))
     found = metrics(run.model, 12)

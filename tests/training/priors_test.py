@@ -27,6 +27,7 @@ def test_labels_have_the_priors_law_and_only_the_context_is_censored():
     assert np.corrcoef(pairs)[0, 1] > 0.6
 
 
+@pytest.mark.slow
 def test_untrained_propagation_is_calibrated_on_counts():
     config = configure(
         **SMALL,

@@ -107,6 +107,7 @@ def test_training_moves_k_from_q_and_their_zeros_from_zero():
     assert np.all(head.K[:, 0, 1] != 0) and np.all(head.K != head.Q)
 
 
+@pytest.mark.slow
 def test_a_probe_finds_newton_schulzs_own_iterates():
     config = configure(**SMALL, construction="momentum", parameterization="fixed")
     model = ppd_icl.untrained(config)

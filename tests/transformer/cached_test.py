@@ -6,7 +6,7 @@ import chex
 import jax
 import numpy as np
 import pytest
-from support import padded, problem, squash
+from support import padded, problem, slow, squash
 
 from ppd_icl import (
     Context,
@@ -79,7 +79,7 @@ def perturbed(weights):
     )
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ["one span", *slow(*list(CASES)[1:])])
 def test_literal_equals_cached_in_every_layer_on_perturbed_weights(case):
     kernel, build = CASES[case]
     gp, context, queries = problem(kernel, n=3 if "of one" in case else 10)
