@@ -12,11 +12,15 @@ from numpy.typing import NDArray
 
 from ppd_icl import kernels, sharding
 from ppd_icl.gp import constant, neighbors, objectives
-from ppd_icl.gp.search import BOUNDS, STARTS, Space, descend, search
+from ppd_icl.gp.search import BOUNDS, STARTS, Space, refine, search
 from ppd_icl.likelihoods.record import Likelihood, Row
 
-# The chain rule takes this many of its terms, each given this many earlier rows.
+# The chain rule is searched on this many terms, each given this many earlier rows.
 TERMS, EARLIER = 4096, 20
+
+# So few leave the place on a ridge to chance, so the last steps take up to this many.
+# With d > 2 features neighbours cost more to find, and they take 4/d² of that.
+LAST_TERMS = 2**17
 
 # Up to here BLAS threads gain little, and on a busy machine they spin waiting for
 # each other, which makes a fit a hundred times as slow.
@@ -113,30 +117,35 @@ def _by_chain_rule(
     """In a fixed random order. Neighbours come from all rows, so none is too fine."""
     order = np.random.default_rng(0).permutation(len(y))
     x, y, variance = x[order], y[order], variance[order]
-    rows = np.unique(np.linspace(head, len(y) - 1, TERMS).astype(int))
+    last = max(TERMS, 4 * LAST_TERMS // max(x.shape[1], 2) ** 2)
+    few, many = (
+        np.unique(np.linspace(head, len(y) - 1, count).round().astype(int))
+        for count in (TERMS, last)
+    )
     first = (
         objectives.closed_form(x[:head], y[:head], variance[:head]) if head else None
     )
 
-    def groups(theta: Any) -> neighbors.Groups:
+    def groups(theta: Any, rows: NDArray) -> neighbors.Groups:
         near = neighbors.earlier(space.place(theta, x), rows, EARLIER)
         return neighbors.gather(x, y, variance, rows, near)
 
-    is_free, near, starts = "lengthscale" in space.bounds, groups(None), []
+    is_free, near, starts = "lengthscale" in space.bounds, groups(None, few), []
     gaps = np.linalg.norm(near.x - near.x[:, -1:], axis=2)[near.real].clip(0)
     if is_free and gaps.any():  # Structure can be as fine as the rows are dense.
         spacing = float(np.median(gaps[gaps > 0]))
         ends = min(BOUNDS["lengthscale"][0], spacing / 100), BOUNDS["lengthscale"][1]
         space = dataclasses.replace(space, bounds=space.bounds | {"lengthscale": ends})
         starts = [(spacing, 0.3)] * (spacing < STARTS[0][0] / 2)
-    objective = objectives.chain_rule(near, first)
-    best = search(lambda: objective, space, starts, 1e-6)
-    if space.moves_rows:
-        objective = objectives.chain_rule(groups(best.x), first)
-        best = descend(objective, space, best.x, 200, 1e-6)
-    return _result(
-        space, best.x, _pure_noise(space, np.append(y[:head], y[rows])) - best.fun
-    )
+    sample = objectives.chain_rule(near, first)
+    best = search(lambda: sample, space, starts, 1e-6)
+    theta, value = best.x, best.fun
+    if space.moves_rows or len(many) > len(few):
+        whole = objectives.chain_rule(groups(theta, many), first)
+        share = (head + len(few)) / (head + len(many))
+        theta, value = refine(whole, sample, share, space, theta)
+    labels = np.append(y[:head], y[many])
+    return _result(space, theta, _pure_noise(space, labels) - value)
 
 
 def propagate(

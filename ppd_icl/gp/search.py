@@ -1,6 +1,7 @@
 """The search for hyperparameters, from several starts, whatever the objective."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,9 @@ STARTS = ((0.04, 0.3), (0.2, 0.5), (1.0, 0.5), (4.0, 0.1))
 
 # Each start gets a few iterations; those within this many nats of the best go on.
 _SCOUTING_ITERATIONS, _CONTENDERS, _NATS = 15, 2, 20.0
+
+# `refine` stops at a step that gains less than this.
+_ENOUGH_NATS = 0.05
 
 _FAILED = 1e12
 
@@ -99,27 +103,62 @@ class Space:
         return "lengthscale" in self.bounds and max(self.groups) > 0
 
 
+def _in_theta(
+    objective: Objective, space: Space, theta: NDArray
+) -> tuple[float, NDArray]:
+    gp, mean = space.at(theta)
+    value, *slopes = objective(gp, mean)
+    gradient = space.gradient(gp, *slopes)  # type: ignore[arg-type]
+    if not np.isfinite(value + gradient.sum()):
+        return _FAILED, np.zeros_like(theta)
+    return value, gradient
+
+
 def descend(
     objective: Objective, space: Space, theta: Any, iterations: int, precision: float
 ) -> optimize.OptimizeResult:
     """L-BFGS, until a step gains less than `precision` of the value."""
-
-    def in_theta(theta: NDArray) -> tuple[float, NDArray]:
-        gp, mean = space.at(theta)
-        value, *slopes = objective(gp, mean)
-        gradient = space.gradient(gp, *slopes)  # type: ignore[arg-type]
-        if not np.isfinite(value + gradient.sum()):
-            return _FAILED, np.zeros_like(theta)
-        return value, gradient
-
     return optimize.minimize(
-        in_theta,
+        functools.partial(_in_theta, objective, space),
         np.asarray(theta),
         method="L-BFGS-B",
         jac=True,
         bounds=space.ends,
         options={"maxiter": iterations, "ftol": precision, "maxcor": 30},
     )
+
+
+def refine(
+    objective: Objective, sample: Objective, share: float, space: Space, theta: NDArray
+) -> tuple[NDArray, float]:
+    """θ and its value, in few calls of a costly objective, from a sample's optimum.
+
+    The steps are taken in coordinates in which the sample's curvature is 1. A ridge
+    then takes no more of them than a round valley does.
+
+    Args:
+      share: of the objective's terms that the sample has.
+    """
+    slopes = functools.partial(_in_theta, sample, space)
+    hessian = np.atleast_2d(optimize.approx_fprime(theta, lambda t: slopes(t)[1], 1e-3))
+    curvatures, axes = np.linalg.eigh((hessian + hessian.T) / (2 * share))
+    axes, seen = axes / np.maximum(abs(curvatures), 1) ** 0.5, []
+
+    def whitened(u: NDArray) -> tuple[float, NDArray]:
+        point = np.clip(theta + axes @ u, *space.ends.T)
+        value, gradient = _in_theta(objective, space, point)
+        seen.append((point, value))
+        return value, gradient @ axes
+
+    optimize.minimize(
+        whitened,
+        np.zeros(len(theta)),
+        method="SLSQP",
+        jac=True,
+        constraints=optimize.LinearConstraint(axes, *(space.ends - theta[:, None]).T),
+        options={"maxiter": 20, "ftol": _ENOUGH_NATS},
+    )
+    return min(seen, key=lambda pair: pair[1])
 
 
 def search(

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from scipy import stats
 from scipy.spatial.distance import cdist
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import Matern
 from support import finish, oracle, problem, start
 
 import ppd_icl
@@ -186,6 +188,20 @@ def test_a_ridge_on_a_grid_with_duplicates_is_ordinary_input():
     model.fit(x, f + 0.5 * rng.standard_normal(1200))
     assert 2 * model.amplitude_**2 / model.lengthscale_[0] == pytest.approx(1, rel=0.2)
     assert model.noise_ == pytest.approx(0.5, rel=0.1)
+
+
+def test_a_fit_ends_at_the_optimum_of_all_rows_and_not_of_its_sample(monkeypatch):
+    """On a line the exponential kernel is Markov, so the chain rule is nearly exact."""
+    rng = np.random.default_rng(0)
+    x = np.sort(rng.uniform(0, 4, 600))[:, None]
+    y = np.linalg.cholesky(np.exp(-cdist(x, x))) @ rng.standard_normal(600)
+    monkeypatch.setattr("ppd_icl.gp.fit.TERMS", 40)
+    options = {"kernel": "matern12", "noise": 0.001, "max_fit_rows": 20}
+    model = PPDRegressor(**options, neighbors=16).fit(x, y)
+    theirs = GaussianProcessRegressor(1.0 * Matern(nu=0.5), alpha=1e-6)
+    best = theirs.fit(x, y - y.mean()).log_marginal_likelihood_value_
+    theta = np.log([model.amplitude_**2, *model.lengthscale_])
+    assert theirs.log_marginal_likelihood(theta) == pytest.approx(best, abs=0.1)
 
 
 @pytest.mark.parametrize("d", [2, 5, 20])
