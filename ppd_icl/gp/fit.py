@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -166,11 +165,16 @@ def propagate(
     )
     if not bounds:
         return unfitted(space)
-    if likelihood.labels.is_binary and "amplitude" in bounds:
+    fits_odds = likelihood.labels.is_binary and "amplitude" in bounds
+    if fits_odds:
         bounds["amplitude"] = 1e-3, 100  # By there the logistic curve is a step.
     space = dataclasses.replace(space, bounds=bounds, spread=spread)
+
+    def make() -> objectives.Objective:
+        evidence = objectives.Propagated(likelihood, x, rows)
+        return objectives.with_modest_odds(evidence) if fits_odds else evidence
+
     with _working_on(len(x)):
-        make = functools.partial(objectives.Propagated, likelihood, x, rows)
         best = search(make, space, precision=1e-5)
     flat = (
         constant.fit(likelihood, rows, 0, spread).misfit

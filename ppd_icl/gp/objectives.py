@@ -159,3 +159,25 @@ class Propagated:
             dataclasses.replace(slopes, noise=-terms[1][:n].sum()),
             -b.sum(),
         )
+
+
+@jax.jit
+@jax.value_and_grad
+def _amplitude_prior(gp: GP) -> Array:
+    return jnp.log(gp.amplitude / 2) ** 2 / 2
+
+
+def with_modest_odds(objective: Objective) -> Objective:
+    """Adds the prior log α ~ N(log 2, 1), for f that is the log of the odds.
+
+    On classes that nearly separate, the likelihood alone grows with α without end. The
+    few mistakes that such a model then makes are made with near certainty.
+    """
+
+    def penalised(gp: GP, mean: float) -> tuple[float, GP, float]:
+        value, slopes, in_mean = objective(gp, mean)
+        if np.isfinite(value):
+            value, slopes = jax.tree.map(np.add, (value, slopes), _amplitude_prior(gp))
+        return value, slopes, in_mean
+
+    return penalised

@@ -35,6 +35,7 @@ def test_two_classes_get_probabilities_and_normal_noise_a_warning():
     )
     assert found.converged.all() and not found.certified.any()
     assert model.construction_ == "expectation_propagation" and model.noise_ is None
+    assert 2 < model.amplitude_ < 20  # The likelihood alone would go on to 100.
     np.testing.assert_array_equal(found.quantile(0.5), [0, 0, 1])
     np.testing.assert_allclose(found.exceeds(0), found.mean)
     assert np.all(np.diff(found.summary()[["low", "high"]]) > 0)
