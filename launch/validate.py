@@ -58,8 +58,8 @@ def command(flags: Flags) -> None:
             predictions.calibration(result.held_out, y.name, X, lonlat), flags.plot
         )
     writing.write(result.scores.reset_index(), flags.output)
-    if result.advice:
-        warn(result.advice)
+    if advice := result.advice:
+        warn(advice)
 
 
 if __name__ == "__main__":

@@ -23,14 +23,18 @@ class Features(NamedTuple):
         found = cls(count, None if names is None else list(names), schema, None)
         if not is_lonlat:
             return found
-        places = [i for i in range(count) if schema.kind(i) == NUMBER]
         return found._replace(
-            lonlat=globe.columns(found.names, places, names is not None)
+            lonlat=globe.columns(found.names, found.numeric, names is not None)
         )
 
     @property
     def names(self) -> list[str]:
         return self.given_names or [f"x{i}" for i in range(self.width)]
+
+    @property
+    def numeric(self) -> list[int]:
+        """The places of those that are neither times nor categories."""
+        return [i for i in range(self.width) if self.schema.kind(i) == NUMBER]
 
     def table(self, x: NDArray) -> pd.DataFrame:
         return self.schema.decode(x, self.names)

@@ -12,7 +12,7 @@ from sklearn.model_selection import GroupKFold, KFold, TimeSeriesSplit
 from ppd_icl import globe
 from ppd_icl.errors import require
 from ppd_icl.regression.features import Features
-from ppd_icl.tables.schema import CATEGORY, NUMBER, Schema, unmasked
+from ppd_icl.tables.schema import CATEGORY, Schema, unmasked
 
 Splits = list[tuple[NDArray, NDArray]]
 
@@ -35,8 +35,7 @@ def _column(name: str, given: Any, x: NDArray, features: Features) -> pd.Series:
 
 def _blocks(x: NDArray, features: Features, count: int, seed: int) -> NDArray:
     """Compact clusters of the places, by k-means."""
-    numbers = [i for i in range(features.width) if features.schema.kind(i) == NUMBER]
-    columns = list(features.lonlat or numbers[:2])
+    columns = list(features.lonlat or features.numeric[:2])
     require(columns, "blocks need coordinates among the features; hold out by time")
     places = globe.embed(x[:, columns], (0, 1) if features.lonlat else None)
     most = len(np.unique(places.round(9), axis=0))
