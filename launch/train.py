@@ -33,11 +33,13 @@ class Settings(model_flags.ModelFlags):
         "uniform", "The law of n on that range: uniform or log_uniform."
     )
     preset: str = cli.flag(
-        "fast", "fast, or paper for the published protocol and start."
+        "fast",
+        "fast; robust, which holds up better outside the training distribution; or "
+        "paper for the published protocol.",
     )
     loss: str | None = cli.flag(
         None,
-        "kl, exact_bins, sampled_bin, pinsker or module:function. By default the "
+        "kl, tv, exact_bins, sampled_bin, pinsker or module:function. By default the "
         "preset's.",
     )
     steps: int | None = cli.flag(

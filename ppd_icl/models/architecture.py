@@ -14,7 +14,7 @@ from ppd_icl.models.network import Network
 
 PARAMETERIZATIONS = ("fixed", "theory", "learnable", "dense")
 HEADS = ("formula", "bounded", "mlp")
-STARTS = ("fast", "paper")
+STARTS = ("fast", "robust", "paper")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Architecture:
       head: how a trained model's moments become ψ. `formula` has two learned
         scales, `bounded` has none and keeps τ ≥ σ², and `mlp` is a network.
       step: a constant step in place of the start's schedule.
-      start: `fast`, or the paper's: steps 0.01, scales 0.83, moved additively.
+      start: the preset that says where the parameters start and how they move.
       sink, normalize_first: see `richardson`.
       width: of the `pfn`'s tokens.
       attention: `full` trains each layer's K and Q as two matrices.

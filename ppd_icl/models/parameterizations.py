@@ -2,8 +2,8 @@
 
 Parameters are offsets from a start, which is stored beside them. `theory` moves
 the construction's arguments. `learnable` also moves each weight that it returns.
-Under the fast start offsets are relative, so that one learning rate suits steps
-of 0.01 and of 100 alike. No factor moves a 0, so there the offset is added.
+Except under the paper's start, offsets are relative, so that one learning rate suits
+steps of 0.01 and of 100 alike. No factor moves a 0, so there the offset is added.
 """
 
 import dataclasses
@@ -19,6 +19,7 @@ from ppd_icl.errors import require
 from ppd_icl.transformer.weights import Block, Head, Transformer
 
 if TYPE_CHECKING:
+    from ppd_icl.models.architecture import Architecture
     from ppd_icl.models.model import Model
 
 Arrays = dict[str, Any]
@@ -80,9 +81,23 @@ def _trained_arguments(construction: Construction, model: "Model") -> list[str]:
     if kind == "theory" and not construction.calibrated:
         return list(start)
     # Tied scales are a calibrated readout's too; `learnable` moves each layer's own.
-    if kind == "theory" or (kind == "learnable" and model.architecture.start == "fast"):
-        return [name for name in start if name != "feature_scales"]
+    held = {"feature_scales"}
+    if model.architecture.start == "robust":
+        # σ² is also the sink. Trained, it grows twentyfold and tunes every step to the
+        # density of the training inputs, so the steps overshoot on denser ones.
+        held.add("noise")
+    if kind == "theory" or (
+        kind == "learnable" and model.architecture.start != "paper"
+    ):
+        return [name for name in start if name not in held]
     return []
+
+
+def _leaf_rate(architecture: "Architecture") -> float:
+    """Few layers have little to cancel, and need all the freedom that they have."""
+    if architecture.start == "robust":
+        return min(max(2 / architecture.depth, LEAF_RATE), 0.5)
+    return LEAF_RATE
 
 
 def _name(path: tuple[Any, ...]) -> str:
@@ -158,7 +173,7 @@ def build(construction: Construction, model: "Model") -> Transformer:
     """The weights that the model's parameters stand for."""
     architecture, params = model.architecture, model.params
     start = model.constants.get("start", {})
-    relative = architecture.start == "fast"
+    relative = architecture.start != "paper"
     offsets = dict(params.get("arguments", {}))
     if relative and "skip_step" in offsets:  # V and S move together by default.
         offsets["skip_step"] = offsets["skip_step"] + offsets["step"]
@@ -176,7 +191,7 @@ def build(construction: Construction, model: "Model") -> Transformer:
     elif offsets and relative and "weights" in params:
         first = _construct(construction, model, start)
 
-    rate = LEAF_RATE if offsets and relative else 1.0
+    rate = _leaf_rate(architecture) if offsets and relative else 1.0
 
     def move(path: tuple[Any, ...], weight: Array, first: Array) -> Array:
         offset = params.get("weights", {}).get(_name(path))

@@ -3,6 +3,7 @@
 The start matters more than the number of training steps.
 """
 
+import inspect
 from typing import Any
 
 import jax
@@ -27,7 +28,12 @@ def arguments(architecture: Architecture, gp: GP, n_max: int) -> dict[str, Any]:
     if not (construction and construction.start):
         return {}
     per_layer = architecture.parameterization == "learnable"
-    start = construction.start(gp, architecture.depth, per_layer)
+    # The largest step grows like L², and amplifies any change in the inputs' density.
+    # A larger ν shrinks it.
+    is_gentle = architecture.start == "robust" and architecture.depth > 16
+    takes_nu = "nu" in inspect.signature(construction.start).parameters
+    options = {"nu": 3.0} if is_gentle and takes_nu else {}
+    start = construction.start(gp, architecture.depth, per_layer, **options)
     changes: dict[str, Any] = {}
     if architecture.start == "paper" and not architecture.is_fixed:
         changes = {"step": 0.01, "layer_scales": 1.0, "feature_scales": 0.83}

@@ -1,4 +1,4 @@
-"""The settings of a training run, and the two presets."""
+"""The settings of a training run, and the presets."""
 
 import dataclasses
 import math
@@ -85,7 +85,7 @@ class Config:
             "or train momentum",
         )
         require(
-            self.loss not in ("exact_bins", "kl", "pinsker")
+            self.loss not in ("exact_bins", "tv", "kl", "pinsker")
             or architecture.tasks.has_truth(self.n_min, self.n_max),
             f"the {self.loss} loss needs the true PPD, and this prior has no closed "
             "form at these sizes; use loss=sampled_bin",
@@ -117,6 +117,8 @@ def _preset(
     # Shallow models start farther from their best and have cheaper steps.
     steps = min(max(8000 // architecture.depth, 250), 2000)
     rate = 0.05 if architecture.depth <= 8 else 0.03
+    if preset == "robust" and architecture.depth > 16:
+        rate = 0.02
     if family.schedule or kind == "dense":
         steps, rate = family.schedule or (20_000, 5e-3)
     elif kind == "theory" or not architecture.normalize:
@@ -125,6 +127,8 @@ def _preset(
         return "sampled_bin", steps, 32, 16, rate
     if not architecture.tasks.has_closed_form:  # Sampled labels are noisy.
         return "sampled_bin", steps, 4, 64, rate
+    if preset == "robust":
+        return "tv", steps, 4, 30, rate
     return "kl" if family.is_normal else "exact_bins", steps, 4, 30, rate
 
 
@@ -160,9 +164,31 @@ def take_architecture(settings: dict[str, Any]) -> Architecture:
 
 
 def configure(preset: str = "fast", **settings: Any) -> Config:
-    """A config from flat settings; those left out or None come from the preset.
+    """The settings of a training run. Those left out or None come from the preset.
 
-    The settings are the fields of `TaskDistribution`, `Architecture` and `Config`.
+    Besides the keywords below it takes the fields of `TaskDistribution`, such as
+    `prior` and `d`, which describe the tasks.
+
+    Args:
+      preset: `fast`, `robust`, or `paper` for the published protocol.
+      settings: any of the keywords below.
+      construction: a name such as `richardson` or `pfn`, or `(gp, depth) ->
+        Transformer`.
+      module: a Flax module `(context, queries)`, in place of a construction.
+      depth, bins: L, the layers with kernel attention, and C, the number of bins.
+      parameterization: what is trained: `fixed`, `theory`, `learnable` or `dense`.
+      head: `formula`, `bounded` or `mlp`.
+      attention: `diagonal`, or `full` to train K and Q as two matrices.
+      normalize, softmax, step, sink, normalize_first: as for `richardson`.
+      start: a preset to take the start from, if not `preset`.
+      width: of a `pfn`'s tokens.
+      n_min, n_max, n_law: the context size is `uniform` or `log_uniform` on this range.
+      loss: `kl`, `tv`, `exact_bins`, `sampled_bin`, `pinsker`, or `(output, task) ->
+        [q]`.
+      steps, batch, queries: steps in the run, tasks in a step, and queries in a task.
+      learning_rate: Adam's, at its peak.
+      optimizer: any of optax, in place of Adam.
+      seed: of the tasks, and of any random start.
     """
     require_choice("preset", preset, STARTS)
     settings = {name: value for name, value in settings.items() if value is not None}

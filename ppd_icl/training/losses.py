@@ -13,12 +13,21 @@ def sampled_bin(output: HeadOutput, task: Task) -> Array:
     return -output.binned.log_probability(task.targets)
 
 
+def _true_bins(output: HeadOutput, task: Task) -> Array:
+    """All 0 where the truth lies wholly beyond the edges, which gives no gradient."""
+    return jnp.nan_to_num(bins.integrate(task.truth, output.binned.edges).probabilities)
+
+
 def exact_bins(output: HeadOutput, task: Task) -> Array:
     """Cross-entropy against the exact bin probabilities."""
-    truth = bins.integrate(task.truth, output.binned.edges).probabilities
-    # A truth that lies wholly beyond the edges has no bin probabilities, and no loss.
-    truth = jnp.nan_to_num(truth)
-    return -jnp.sum(truth * output.binned.log_probabilities, -1)
+    return -jnp.sum(_true_bins(output, task) * output.binned.log_probabilities, -1)
+
+
+def tv(output: HeadOutput, task: Task) -> Array:
+    """Total variation from the exact bins. A few hard queries sway it less than KL."""
+    return (
+        jnp.sum(jnp.abs(_true_bins(output, task) - output.binned.probabilities), -1) / 2
+    )
 
 
 def kl(output: HeadOutput, task: Task) -> Array:
@@ -34,4 +43,4 @@ def pinsker(output: HeadOutput, task: Task) -> Array:
     return 0.5 * jnp.sqrt(jnp.maximum(excess, 0) + 2e-6)
 
 
-LOSSES = {loss.__name__: loss for loss in (sampled_bin, exact_bins, kl, pinsker)}
+LOSSES = {loss.__name__: loss for loss in (sampled_bin, exact_bins, tv, kl, pinsker)}

@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
+from scipy import stats
 from support import padded, problem, slow
 
 import ppd_icl
@@ -23,6 +24,7 @@ VARIANTS = {
         "normalize": False,
         "prior": "blr",
     },
+    "robust": {"preset": "robust"},
     "softmax, mlp": {
         "softmax": True,
         "inputs": "unit_norm",
@@ -151,6 +153,31 @@ def test_the_three_losses_agree_in_expectation():
     )
 
 
+def test_the_tv_loss_is_the_distance_between_two_shifted_normals():
+    truth, normal = (ppd_icl.Normal(np.float32([m]), np.float32([1])) for m in (0, 0.6))
+    binned = ppd_icl.bin_head(normal, jax.device_put(np.linspace(-6, 6, 601)))
+    found = losses.tv(
+        losses.HeadOutput(binned, normal), losses.Task(*[None] * 3, truth)
+    )
+    assert found[0] == pytest.approx(2 * stats.norm.cdf(0.3) - 1, abs=1e-4)
+
+
+@pytest.mark.parametrize(("preset", "is_held"), [("fast", False), ("robust", True)])
+def test_only_the_robust_preset_holds_the_sink_at_the_true_noise(preset, is_held):
+    model = untrained(configure(preset, **SMALL))
+    params = jax.tree.map(lambda offset: offset + 0.5, model.params)
+    [head] = dataclasses.replace(model, params=params).weights.blocks[1].layers[0].heads
+    assert np.allclose(head.sink["one"], 0.2**2) == is_held
+
+
+def test_a_deep_robust_model_starts_from_smaller_steps():
+    fast, robust = (
+        untrained(configure(preset, d=2, depth=32)).constants["start"]["step"].max()
+        for preset in ("fast", "robust")
+    )
+    assert robust < fast / 2
+
+
 @pytest.mark.parametrize(("law", "median"), [("uniform", 288), ("log_uniform", 181)])
 def test_a_range_of_n_follows_its_law_with_few_shapes(law, median):
     config = configure(n_min=64, n_max=512, n_law=law)
@@ -167,6 +194,7 @@ def test_a_range_of_n_follows_its_law_with_few_shapes(law, median):
         {"softmax": True},
         {"construction": "pfn", "loss": "kl"},
         {"loss": "pinsker"},
+        {"loss": "tv", "construction": "pfn", "likelihood": "poisson"},
         {"loss": "pinsker", "construction": "momentum", "head": "mlp"},
         {"loss": "pinsker", "construction": "momentum", "prior": "mixture"},
         {"stpes": 3},
