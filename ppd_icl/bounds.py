@@ -20,8 +20,9 @@ class Spectrum(NamedTuple):
     """An interval that holds the eigenvalues of A, or of D⁻¹A when normalised.
 
     Attributes:
-      coupling: max_j D_j / D*, which says how strongly the context's error drives
-        a normalised query token. It is 0 without normalisation.
+      low, high: its ends.
+      coupling: max_j D_j / D*, which says how strongly the context's error drives a
+        normalised query token. It is 0 without normalisation.
     """
 
     low: float
@@ -30,11 +31,17 @@ class Spectrum(NamedTuple):
 
     @property
     def condition(self) -> float:
+        """The condition number, high / low."""
         return self.high / self.low
 
 
 class MomentErrors(NamedTuple):
-    """Bounds on |μ_L − μ| and on |τ_L − τ|."""
+    """Bounds on the errors of a transformer's two moments.
+
+    Attributes:
+      mean: on the error of μ, in the labels' units.
+      variance: on the error of τ, in those units squared.
+    """
 
     mean: NDArray
     variance: NDArray
@@ -44,8 +51,10 @@ def spectrum(gram: ArrayLike, noise: float, rank: int | None = None) -> Spectrum
     """The interval of one context's A, for any kernel.
 
     Args:
-      rank: of G, if it is less than n. k lies in G's range, so the other
-        eigenvalues never enter the error.
+      gram: G, the covariance of f between the rows, [n, n].
+      noise: σ, the noise's sd.
+      rank: of G, if it is less than n. k lies in G's range, so the other eigenvalues
+        never enter the error.
     """
     gram = np.asarray(gram, np.float64)
     chex.assert_shape(gram, (len(gram),) * 2)
@@ -53,20 +62,46 @@ def spectrum(gram: ArrayLike, noise: float, rank: int | None = None) -> Spectrum
     return Spectrum(values[-(rank or len(values))], values[-1])
 
 
-def normalized_spectrum(gram: ArrayLike, noise: float, cross: ArrayLike) -> Spectrum:
-    """The interval of D⁻¹A, and of σ²/D* for queries with covariances [q, n]."""
+def preconditioned_spectrum(gram: ArrayLike, noise: float) -> Spectrum:
+    """The interval of D⁻¹A, whose condition number still grows like n (Theorem 5.2).
+
+    Args:
+      gram: G, [n, n].
+      noise: σ, a standard deviation.
+    """
     gram = np.asarray(gram, np.float64)
-    chex.assert_shape([gram, np.atleast_2d(cross)], (None, len(gram)))
-    degree, query = (np.abs(k).sum(-1) + noise**2 for k in (gram, np.asarray(cross)))
+    chex.assert_shape(gram, (len(gram),) * 2)
+    degree = np.abs(gram).sum(-1) + noise**2
     a = (gram + noise**2 * np.eye(len(gram))) / np.sqrt(np.outer(degree, degree))
-    values = np.append(np.linalg.eigvalsh(a), noise**2 / query)
+    return Spectrum(*np.linalg.eigvalsh(a)[[0, -1]])
+
+
+def normalized_spectrum(gram: ArrayLike, noise: float, cross: ArrayLike) -> Spectrum:
+    """The interval of D⁻¹A, widened to hold σ²/D of each query token.
+
+    Args:
+      gram: G, the covariance of f between the rows, [n, n].
+      noise: σ, the noise's sd.
+      cross: the covariance between the queries and the rows, [q, n].
+    """
+    gram, cross = np.asarray(gram, np.float64), np.atleast_2d(cross)
+    chex.assert_shape([gram, cross], (None, len(gram)))
+    degree, query = (np.abs(k).sum(-1) + noise**2 for k in (gram, cross))
+    values = np.append(preconditioned_spectrum(gram, noise)[:2], noise**2 / query)
     return Spectrum(values.min(), values.max(), degree.max() / query.min())
 
 
 def worst_spectrum(
     n: int, amplitude: float, noise: float, normalize: bool = False
 ) -> Spectrum:
-    """An interval for every context of n rows, from 0 ≤ λ(G) ≤ nα² (Theorem 5.2)."""
+    """An interval for every context of n rows, from 0 ≤ λ(G) ≤ nα² (Theorem 5.2).
+
+    Args:
+      n: the number of rows.
+      amplitude: α, the prior sd of f.
+      noise: σ, the noise's sd.
+      normalize: give the interval of D⁻¹A, in place of A's.
+    """
     top = n * amplitude**2 + noise**2
     if normalize:
         return Spectrum(noise**2 / top, 1.0, top / noise**2)
@@ -80,6 +115,12 @@ def typical_largest_eigenvalue(
 
     An asymptotic value, not a bound. It says how the lengthscale enters the
     admissible step: λ₁ grows like n (Theorem 5.1) and falls as ℓ shortens.
+
+    Args:
+      n: the number of rows.
+      amplitude: α, the prior sd of f.
+      lengthscale: ℓ, [d].
+      input_sd: each feature's sd: one number, or [d].
     """
     ratio = (np.asarray(input_sd) / np.asarray(lengthscale)) ** 2
     share = (0.5 + ratio + np.sqrt(0.25 + ratio)) ** -0.5
@@ -87,21 +128,40 @@ def typical_largest_eigenvalue(
 
 
 def admissible_step(eigenvalues: Spectrum) -> float:
-    """Richardson converges exactly when 0 < η < this (Theorem 3.1)."""
+    """Richardson converges exactly when 0 < η < this (Theorem 3.1).
+
+    Args:
+      eigenvalues: an interval that holds the spectrum of the matrix that is solved.
+    """
     return 2 / eigenvalues.high
 
 
 def optimal_step(eigenvalues: Spectrum) -> float:
+    """The constant step with the smallest contraction rate.
+
+    Args:
+      eigenvalues: an interval that holds the spectrum of the matrix that is solved.
+    """
     return 2 / (eigenvalues.low + eigenvalues.high)
 
 
 def contraction_rate(eigenvalues: Spectrum, step: float) -> float:
-    """ρ = max |1 − ηλ|: what each layer multiplies the error by."""
+    """ρ, the largest size of 1 − ηλ: what each layer multiplies the error by.
+
+    Args:
+      eigenvalues: an interval that holds the spectrum of the matrix that is solved.
+      step: η, the same in every layer.
+    """
     return max(abs(1 - step * eigenvalues.low), abs(1 - step * eigenvalues.high))
 
 
 def sufficient_depth(eigenvalues: Spectrum, reduction: float) -> int:
-    """A depth at which ρ^(L−1) ≤ `reduction` with the optimal step (Theorem 5.3)."""
+    """A depth at which ρ^(L−1) ≤ `reduction` with the optimal step (Theorem 5.3).
+
+    Args:
+      eigenvalues: an interval that holds the spectrum of the matrix that is solved.
+      reduction: the factor to shrink the error by, between 0 and 1.
+    """
     require(0 < reduction < 1, "the reduction must lie between 0 and 1")
     return 1 + int(np.ceil(eigenvalues.condition / 2 * np.log(1 / reduction)))
 
@@ -109,10 +169,13 @@ def sufficient_depth(eigenvalues: Spectrum, reduction: float) -> int:
 def richardson_errors(
     depth: ArrayLike, step: float, eigenvalues: Spectrum, k: ArrayLike, fit: float
 ) -> MomentErrors:
-    """For `richardson` with a constant step.
+    """Bounds for `richardson` with a constant step.
 
     Args:
-      k: k**, which is α² for a stationary kernel.
+      depth: L, the number of layers with kernel attention.
+      step: η, the same in every layer.
+      eigenvalues: an interval that holds the spectrum of the matrix that is solved.
+      k: the prior variance of f at the query, which is α² for a stationary kernel.
       fit: √(yᵀA⁻¹y). It is about √n under the prior, and at most ‖y‖/σ.
     """
     t, rho = np.asarray(depth) - 1, contraction_rate(eigenvalues, step)
@@ -128,7 +191,15 @@ def _calibrated_errors(factor: NDArray, k: ArrayLike, fit: float) -> MomentError
 def momentum_errors(
     depth: int, eigenvalues: Spectrum, k: ArrayLike, fit: float, nu: float = 1.0
 ) -> MomentErrors:
-    """For `momentum`: the ν-method's polynomial, at its largest on the interval."""
+    """For `momentum`: the ν-method's polynomial, at its largest on the interval.
+
+    Args:
+      depth: L, the number of layers with kernel attention.
+      eigenvalues: an interval that holds the spectrum of the matrix that is solved.
+      k: the prior variance of f at the query, which is α² for a stationary kernel.
+      fit: √(yᵀA⁻¹y). It is about √n under the prior, and at most ‖y‖/σ.
+      nu: ν of the schedule.
+    """
     t, a, b = depth - 2, 2 * nu - 0.5, -0.5
     ends = 1 - 2 * np.array([eigenvalues.high, eigenvalues.low])
     turns = special.roots_jacobi(t - 1, a + 1, b + 1)[0] if t > 1 else ends
@@ -141,7 +212,14 @@ def momentum_errors(
 def conjugate_gradient_errors(
     depth: ArrayLike, eigenvalues: Spectrum, k: ArrayLike, fit: float
 ) -> MomentErrors:
-    """For `conjugate_gradient`: Chebyshev's bound, in A's own condition number."""
+    """For `conjugate_gradient`: Chebyshev's bound, in A's own condition number.
+
+    Args:
+      depth: L, the number of layers with kernel attention.
+      eigenvalues: an interval that holds the spectrum of the matrix that is solved.
+      k: the prior variance of f at the query, which is α² for a stationary kernel.
+      fit: √(yᵀA⁻¹y). It is about √n under the prior, and at most ‖y‖/σ.
+    """
     root = np.sqrt(eigenvalues.condition)
     factor = 2 * ((root - 1) / (root + 1)) ** (np.asarray(depth) - 2)
     return _calibrated_errors(np.minimum(factor, 1), k, fit)
@@ -151,6 +229,9 @@ def newton_schulz_step(low: Any) -> tuple[Any, Any]:
     """For a spectrum from `low` to 1: its lower end after a step, and that step's gain.
 
     The gain takes both ends to the same value, about 6.75 `low` while that is small.
+
+    Args:
+      low: the lower end before the step, between 0 and 1.
     """
     gain = 3 / (1 + low**0.5 + low)
     return gain * low * (3 - gain * low) ** 2 / 4, gain
@@ -159,7 +240,14 @@ def newton_schulz_step(low: Any) -> tuple[Any, Any]:
 def newton_schulz_errors(
     depth: int, eigenvalues: Spectrum, k: ArrayLike, fit: float
 ) -> MomentErrors:
-    """For `newton_schulz` in one span, with gains made for this spectrum of D⁻¹A."""
+    """For `newton_schulz` in one span, with gains made for this spectrum of D⁻¹A.
+
+    Args:
+      depth: L, the number of layers with kernel attention.
+      eigenvalues: an interval that holds the spectrum of the matrix that is solved.
+      k: the prior variance of f at the query, which is α² for a stationary kernel.
+      fit: √(yᵀA⁻¹y). It is about √n under the prior, and at most ‖y‖/σ.
+    """
     low = 1 / eigenvalues.condition
     for _ in range(depth - 2):
         low = min(newton_schulz_step(low)[0], 1)
@@ -167,7 +255,12 @@ def newton_schulz_errors(
 
 
 def newton_schulz_depth(eigenvalues: Spectrum, reduction: float) -> int:
-    """The least depth at which ‖I − M‖ ≤ `reduction`. It grows like log n."""
+    """The least depth at which ‖I − M‖ ≤ `reduction`. It grows like log n.
+
+    Args:
+      eigenvalues: an interval that holds the spectrum of the matrix that is solved.
+      reduction: the error to reach, between 0 and 1.
+    """
     require(0 < reduction < 1, "the reduction must lie between 0 and 1")
     require(
         0 < eigenvalues.low <= eigenvalues.high < np.inf,
@@ -189,6 +282,9 @@ def relu_head_errors(
 
     For bins within ±b, `total_variation`'s `logit_error` is b times the first, plus b²
     times the second.
+
+    Args:
+      width, mean_limit, variances: as given to `with_relu_head`.
     """
     width, (low, high) = np.asarray(width), variances
     # A chord of 1/τ is off by the squared step in τ^(−½), and one of t² by h²/4.
@@ -210,6 +306,9 @@ def total_variation(
     It also bounds the TV to the truncated PPD, and the binned TV.
 
     Args:
+      errors: from one of the functions above.
+      noise: σ, the noise's sd.
+      bins: C, the number of bins.
       span: b − a, the range that the bins cover.
       outside: the PPD's mass beyond that range.
       logit_error: the most that an MLP head changes a logit; 0 for the formula.

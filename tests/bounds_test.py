@@ -103,6 +103,23 @@ def test_sufficient_depth_suffices_and_grows_like_n():
     assert depths[1] / depths[0] == pytest.approx(10, rel=0.01)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_condition_number_grows_like_n_after_preconditioning_too(seed):
+    x, sizes, found = np.random.default_rng(seed).normal(size=(800, 2)), (100, 800), []
+    for n in sizes:
+        gram = np.asarray(kernels.rbf(x[:n], x[:n]))
+        a = gram + 0.04 * np.eye(n)
+        degree = a.sum(1)
+        values = np.linalg.eigvals(a / degree[:, None]).real
+        found.append(bounds.preconditioned_spectrum(gram, 0.2).condition)
+        assert found[-1] == pytest.approx(values.max() / values.min())
+        # The Rayleigh quotient of eᵢ − eⱼ, for each pair of rows.
+        pairs = (degree + degree[:, None]) / (2 * (1.04 - gram))
+        least = pairs[np.triu_indices(n, 1)].max()
+        assert least <= found[-1] <= bounds.worst_spectrum(n, 1, 0.2, True).condition
+    assert np.log(found[1] / found[0]) / np.log(8) == pytest.approx(1, abs=0.1)
+
+
 def test_typical_largest_eigenvalue():
     x, lengthscale = (
         np.random.default_rng(0).standard_normal((800, 2)),

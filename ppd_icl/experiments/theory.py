@@ -1,4 +1,4 @@
-"""The theorems against measurement: Figure 3, and the bound beside Figure 2."""
+"""The theorems against measurement: Figure 3, and Theorems 4.1 and 5.2."""
 
 import itertools
 
@@ -66,6 +66,38 @@ def draw_admissible_steps(table: pd.DataFrame) -> Figure:
         ax.set(xlabel="n", ylabel="largest admissible step", ylim=0)
         ax.set_title(f"{name}: slope {slope:.2f} in log n")
     axes[0].legend()
+    return figure
+
+
+def condition_numbers(trials: int) -> pd.DataFrame:
+    """Theorem 5.2 on Figure 2's RBF prior, before and after preconditioning."""
+    tasks, rows = priors.TaskDistribution("rbf", 2), []
+    gp, sizes = tasks.typical_gp(), (32, 64, 128, 256, 512, 1024)
+    for x in tasks.some_inputs(trials, sizes[-1]):
+        with sharding.float64_on_host():
+            precise = jax.numpy.asarray(x, float)
+            gram = np.asarray(gp.covariance(precise, precise))
+        for n in sizes:
+            own = gram[:n, :n]
+            spectra = {
+                "A": bounds.spectrum(own, gp.noise),
+                "D⁻¹A": bounds.preconditioned_spectrum(own, gp.noise),
+                "bound": bounds.worst_spectrum(n, gp.amplitude, gp.noise),
+            }
+            rows += [(name, n, each.condition) for name, each in spectra.items()]
+    values = pd.DataFrame(rows, columns=["model", "n", "K"]).groupby(["model", "n"]).K
+    table = values.agg(value="mean", stderr="sem").reset_index()
+    return table.assign(prior="rbf", d=2, metric="condition_number")
+
+
+def draw_condition_numbers(table: pd.DataFrame) -> Figure:
+    figure, [[ax]] = panels(size=(5, 3.4))
+    for name, rows in table.groupby("model"):
+        slope = _slope(np.log(rows.n), np.log(rows.value))
+        style = "k--" if name == "bound" else ".-"
+        ax.loglog(rows.n, rows.value, style, label=f"{name}, slope {slope:.2f}")
+    ax.set(xlabel="n", ylabel="condition number", title="RBF, d = 2")
+    ax.legend()
     return figure
 
 
