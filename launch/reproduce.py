@@ -2,8 +2,8 @@
 
   ppd-icl reproduce --figure=all --preset=quick --output=out/quick
 
-Run it again with the same --output to resume. Each figure comes with a CSV file
-of its numbers, beside the published ones.
+Run it again with the same --output to resume. Each figure is written as PNG and
+PDF, with a CSV file of its numbers beside the published ones.
 """
 
 import dataclasses
@@ -17,8 +17,8 @@ from ppd_icl.launch import cli
 class Flags(cli.Flags):
     figure: list[str] = cli.flag(
         "all",
-        "Any of 1 to 15, tables and ablation, or all of those; any of depth, "
-        "relu_head, likelihoods, neighbors, mixture, shallow and discovery, or "
+        "Any of 1 to 15, tables, softmax and ablation, or all of those; any of demo, "
+        "depth, relu_head, likelihoods, neighbors, mixture, shallow and discovery, or "
         "studies for those.",
     )
     preset: str = cli.flag(

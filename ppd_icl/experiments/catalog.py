@@ -16,12 +16,12 @@ class Preset:
     """How finely to reproduce.
 
     Attributes:
-      training: the training preset.
+      training: the training preset of the paper's models.
       effort: times that preset's number of steps.
       stride: every so many of the paper's values of n are measured.
     """
 
-    training: str = "fast"
+    training: str = "robust"
     effort: float = 1.0
     depths: tuple[int, ...] = (2, 4, 8, 16, 32)
     n_maxes: tuple[int, ...] = (128, 256, 512)
@@ -32,6 +32,12 @@ class Preset:
     @property
     def is_quick(self) -> bool:
         return self.effort < 1
+
+    @property
+    def for_studies(self) -> "Preset":
+        """Our own studies use the default training, which their readers start from."""
+        is_paper = self.training == "paper"
+        return self if is_paper else dataclasses.replace(self, training="fast")
 
     def config(self, **settings: Any) -> Config:
         config = configure(self.training, **settings)
@@ -45,7 +51,7 @@ class Preset:
 
 
 PRESETS = {
-    "quick": Preset("fast", 0.1, (4, 8), (128,), 8, 32, 7),
+    "quick": Preset("robust", 0.1, (4, 8), (128,), 8, 32, 7),
     "standard": Preset(),
     "paper": Preset("paper", 1.0, contexts=4096, queries=1),
 }
@@ -100,7 +106,7 @@ def _main_model(
 
 def _grid_model(preset: Preset, d: int, depth: int, n_max: int, **more: Any) -> Sweep:
     # At d = 8, under covariate shift, the formula head's τ falls to half of σ².
-    head = "bounded" if d == 8 and preset.training == "fast" else "formula"
+    head = "bounded" if d == 8 and preset.training != "paper" else "formula"
     return _main_model(preset, d, depth, n_max, WIDE_N, head, **more)
 
 
@@ -133,6 +139,7 @@ ABLATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "first layer normalised": ("first-normalized", {"normalize_first": True}),
     "loss: sampled bin": ("sampled-bin", {"loss": "sampled_bin"}),
     "loss: exact bins": ("exact-bins", {"loss": "exact_bins"}),
+    "loss: KL": ("kl", {"loss": "kl"}),
     "start: steps of 1": ("unit-steps", {"step": 1.0}),
     "start: the paper's": ("paper-start", {"start": "paper"}),
 }
@@ -169,14 +176,36 @@ def grid(preset: Preset, d: int, inputs: str) -> list[Sweep]:
     return trained + references(preset, d, max(preset.depths), WIDE_N, inputs=inputs)
 
 
+def softmax(preset: Preset) -> list[Sweep]:
+    """Figures 8 and 9 again, with softmax attention on unit-norm inputs."""
+    sweeps, settings = [], {"d": 8, "inputs": "unit_norm", "softmax": True}
+    for depth, n_max in itertools.product(preset.depths, preset.n_maxes):
+        if depth >= 4:
+            config = preset.config(depth=depth, n_max=n_max, **settings)
+            name = f"softmax-d8-L{depth}-n{n_max}"
+            sweeps.append(
+                preset.sweep(name, NORMALISED, config, WIDE_N[::2], inputs="unit_norm")
+            )
+    return sweeps
+
+
+# Each changes one hyperparameter of the RBF prior.
+TABLE_PRIORS = (
+    ("noise", 0.1),
+    ("noise", 0.4),
+    ("lengthscale", 0.4),
+    ("lengthscale", 1.6),
+)
+
+
 def tables(preset: Preset) -> list[Sweep]:
     n, sweeps = range(128, 1153, 128), []
     narrow, wide = (min(n_max, max(preset.n_maxes)) for n_max in (256, 512))
     for depth in (depth for depth in preset.depths if depth >= 8):
         sweeps.append(_main_model(preset, 16, depth, narrow, n))
-        for noise in (0.1, 0.4):
-            config = preset.config(d=16, depth=depth, n_max=narrow, noise=noise)
-            name = f"rbf-d16-L{depth}-n{narrow}-noise{noise}"
+        for setting, value in TABLE_PRIORS:
+            config = preset.config(d=16, depth=depth, n_max=narrow, **{setting: value})
+            name = f"rbf-d16-L{depth}-n{narrow}-{setting}{value}"
             sweeps.append(preset.sweep(name, NORMALISED, config, n))
         config = preset.config(prior="mixture", d=16, depth=depth, n_max=wide)
         sweeps.append(
@@ -195,16 +224,16 @@ def shallow(preset: Preset) -> list[Sweep]:
     sweeps, n_max, n = [], max(preset.n_maxes), (*WIDE_N, 2048)
     for d, depth in itertools.product((4, 8, 16), preset.depths):
         if depth >= 8:
-            config = preset.config(
+            config = preset.for_studies.config(
                 construction="momentum",
                 d=d,
                 depth=depth,
                 n_max=2 * n_max,
                 n_law="log_uniform",
                 loss="pinsker",
-                batch=2 if preset.training == "fast" else None,
+                batch=None if preset.training == "paper" else 2,
             )
-            tied = preset.config(
+            tied = preset.for_studies.config(
                 d=d, depth=depth, n_max=n_max, parameterization="theory"
             )
             name = f"rbf-d{d}-L{depth}-n{n_max}-theory"
@@ -244,7 +273,7 @@ def discovery(preset: Preset) -> list[Sweep]:
     preset = dataclasses.replace(preset, stride=min(preset.stride, 3))  # Few n.
     sweeps = references(preset, 2, 6, DISCOVERY_N, ("richardson", *REFERENCES))
     for (label, settings), seed in itertools.product(families.items(), range(3)):
-        config = preset.config(**DISCOVERY, **settings, seed=seed)
+        config = preset.for_studies.config(**DISCOVERY, **settings, seed=seed)
         sweeps.append(
             preset.sweep(
                 f"discovery-{label.split()[0]}-seed{seed}", label, config, DISCOVERY_N

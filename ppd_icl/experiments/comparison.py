@@ -29,7 +29,9 @@ def beside_published(table: pd.DataFrame) -> pd.DataFrame:
         .drop(columns="stderr")
         .rename(columns={"value": "published"})
     )
-    return tidy(table).merge(theirs, "left", KEYS)
+    # The paper's tables have the coverage of three of Figure 5's models.
+    again = theirs[theirs.figure == "table"].assign(figure="5")
+    return tidy(table).merge(pd.concat([theirs, again]), "left", KEYS)
 
 
 def scoreboard(table: pd.DataFrame) -> pd.DataFrame:

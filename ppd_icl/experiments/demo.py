@@ -51,7 +51,6 @@ def run() -> Demo:
             f"  {name:<5} RMS {np.sqrt(np.mean(gap**2)):.4f}   worst {gap.max():.4f}"
             f" ({np.max(gap / exact.sd):.2%} of a predictive sd)"
         )
-    figure = maps(
-        X, y.rename("$ / sq ft"), queries.to_numpy(), summaries, grid.shape, (0, 1)
-    )
+    prices = y.rename("$ / sq ft")
+    figure = maps(X, prices, queries.to_numpy(), summaries, grid.shape, (0, 1), gaps)
     return Demo(figure, gaps.assign(sd=exact.sd), "\n".join(lines))

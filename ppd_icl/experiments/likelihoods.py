@@ -55,7 +55,9 @@ def sweeps(preset: Preset) -> list[jobs.Sweep]:
     }
     return [
         jobs.Sweep(
-            f"pfn-{label.split()[0].lower()}", label, preset.config(**shape, **p)
+            f"pfn-{label.split()[0].lower()}",
+            label,
+            preset.for_studies.config(**shape, **p),
         )
         for label, p in PRIORS.items()
     ]

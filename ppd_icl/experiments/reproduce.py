@@ -14,6 +14,7 @@ from ppd_icl.errors import require, require_choice
 from ppd_icl.experiments import (
     catalog,
     comparison,
+    demo,
     depth,
     figures,
     jobs,
@@ -33,6 +34,8 @@ from ppd_icl.training import model_file
 _INTERVALS = ("log_prediction_mse", "coverage_90", "width_90")
 _MOMENTS = ("log_binned_tv", "log_first_moment_mse", "log_second_moment_mse")
 _TV, _COVERAGE = "log_binned_tv", ("coverage_50", "coverage_90")
+
+DPI = 200
 
 logger = logging.getLogger("ppd_icl")
 
@@ -92,7 +95,17 @@ def _bound(work: Work) -> Any:
 
 def _steps(work: Work) -> list:
     table = work.table(theory.admissible_steps, 10 if work.preset.is_quick else 100)
-    return [_single(work.name, table, theory.draw_admissible_steps(table))]
+    conditions = work.table(theory.condition_numbers, 2 if work.preset.is_quick else 8)
+    return [
+        _single(work.name, table, theory.draw_admissible_steps(table)),
+        _single("3_condition", conditions, theory.draw_condition_numbers(conditions)),
+    ]
+
+
+def _demo(work: Work) -> list:
+    result = demo.run()
+    gaps = result.gaps.drop(columns="sd").abs().max().rename("worst_gap")
+    return [(work.name, gaps.rename_axis("summary").reset_index(), result.figure)]
 
 
 def _depth(work: Work) -> list:
@@ -168,9 +181,15 @@ PAPER = {
     "tables": _curves(
         catalog.tables, ["crps", *_COVERAGE, "coverage_95"], figures.tables
     ),
+    "softmax": _curves(
+        catalog.softmax,
+        [*_INTERVALS, *_MOMENTS, "true_width_90"],
+        functools.partial(figures.by_depth_and_range, metrics=(*_MOMENTS, *_INTERVALS)),
+    ),
     "ablation": _curves(catalog.ablation, [_TV], figures.by_model),
 }
 STUDIES = {
+    "demo": Recipe(lambda work: [], _demo),
     "depth": Recipe(lambda work: [], _depth),
     "relu_head": Recipe(lambda work: [], _relu_head),
     "likelihoods": Recipe(_likelihood_sweeps, _likelihoods),
@@ -207,7 +226,9 @@ def _export_models(sweeps: list[jobs.Sweep], output: Path) -> None:
 
 def _summarize(output: Path) -> None:
     """Over every figure of the paper that the folder holds by now."""
-    paths = [output / f"{_stem(name)}.csv" for name in (*PAPER, "2_bound")]
+    paths = [
+        output / f"{_stem(name)}.csv" for name in (*PAPER, "2_bound", "3_condition")
+    ]
     tables = [
         pd.read_csv(path, dtype={"figure": str}) for path in paths if path.exists()
     ]
@@ -228,7 +249,7 @@ def reproduce(
     walker_dir: files.PathLike | None = None,
     progress: bool = False,
 ) -> None:
-    """Writes each figure as PNG and CSV. `all` is the paper's, `studies` ours."""
+    """Writes each figure as PNG, PDF and CSV. `all` is the paper's, `studies` ours."""
     groups = {"all": PAPER, "studies": STUDIES}
     require(names, "no figure was named; use all, or numbers such as 2,4")
     for name in names:
@@ -251,7 +272,8 @@ def reproduce(
     for work in works:
         for made, table, figure in recipes[work.name].make(work):
             _write(table, output / f"{_stem(made)}.csv")
-            canvas.save(figure, output / f"{_stem(made)}.png", dpi=72)
-            logger.info(f"wrote {output / _stem(made)}.png and .csv")
+            for suffix in ("png", "pdf"):
+                canvas.save(figure, output / f"{_stem(made)}.{suffix}", DPI)
+            logger.info(f"wrote {output / _stem(made)}.png, .pdf and .csv")
     _export_models(sweeps, output)
     _summarize(output)

@@ -20,11 +20,14 @@ from ppd_icl.tables.queries import Grid
 
 Table = tuple[pd.DataFrame, pd.Series]
 
+# The largest contexts that the paper's two models train on.
+N_MAX = {"sacramento": 552, "walker": 384}
+
 
 def walker_context(folder: PathLike) -> Table:
-    """200 of the 470 samples, as in the paper; which 200 is this project's draw."""
+    """200 of the 470 samples, drawn with the generator and seed of the paper's code."""
     X, y = datasets.walker_sample(folder)
-    rows = np.sort(np.random.default_rng(0).choice(len(y), 200, replace=False))
+    rows = np.sort(np.random.default_rng(3).choice(len(y), 200, replace=False))
     return X.iloc[rows], y.iloc[rows]
 
 
@@ -36,8 +39,9 @@ def sweep(name: str, data: Table, preset: Preset) -> jobs.Sweep:
     config = preset.config(
         d=2,
         depth=depth,
-        n_min=len(y) * 3 // 4,
-        n_max=len(y),
+        n_min=128,
+        n_max=N_MAX[name],
+        step=0.05 if preset.training == "paper" else None,
         # The prior's inputs have variance 1/d, and its labels about 1.
         lengthscale=np.round(fitted.lengthscale_ / X.std().to_numpy() / 2**0.5, 3),
         amplitude=round(fitted.amplitude_ / float(y.std()), 3),

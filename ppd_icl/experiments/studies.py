@@ -17,7 +17,7 @@ from ppd_icl.training import loop
 
 
 def mixture(table: pd.DataFrame) -> Figure:
-    figure, [axes] = panels(1, 3, (3.8, 3.6))
+    figure, [axes] = panels(1, 3, (3.1, 3.1))
     theirs = datasets.published().query("prior == 'rbf mixture'")
     for ax, metric in zip(
         axes, ("binned_tv", "coverage_50", "coverage_90"), strict=True
@@ -67,7 +67,7 @@ def _against_cost(ax: Any, ours: pd.DataFrame, theirs: pd.DataFrame) -> None:
 
 
 def shallow(table: pd.DataFrame) -> Figure:
-    figure, axes = panels(3, 3, (4.2, 3.5))
+    figure, axes = panels(3, 3, (3.3, 3.0))
     best = comparison.best_published()
     best = best[best.depth.isin(table.depth)]
     for (top, middle, bottom), (d, own) in zip(axes.T, table.groupby("d"), strict=True):
@@ -127,7 +127,7 @@ def probe_table(sweeps: Sequence[jobs.Sweep], output: Path) -> pd.DataFrame:
 
 
 def discovery(table: pd.DataFrame) -> Figure:
-    figure, [axes] = panels(1, 2, (4.8, 4.2))
+    figure, [axes] = panels(1, 2, (4.2, 3.7))
     for ax, metric in zip(axes, ("log_binned_tv", "coverage_90"), strict=True):
         ax.axvspan(
             table.n_min.min(), table.n_max.max(), color="0.93", label="training range"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from matplotlib import dates, ticker
+from matplotlib import dates, rc_context, ticker
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
@@ -72,7 +72,10 @@ def check_format(path: files.PathLike | None) -> None:
     )
 
 
-def save(figure: Figure, path: files.PathLike, dpi: int = 110) -> None:
+def save(figure: Figure, path: files.PathLike, dpi: int = 150) -> None:
     check_format(path)
-    with files.atomic(path) as scratch:
-        figure.savefig(scratch, format=Path(path).suffix[1:].lower(), dpi=dpi)
+    kind = Path(path).suffix[1:].lower()
+    # Journals refuse the default Type 3 fonts. With no date, a rerun changes no byte.
+    options: Any = {"metadata": {"CreationDate": None}} if kind == "pdf" else {}
+    with files.atomic(path) as scratch, rc_context({"pdf.fonttype": 42}):
+        figure.savefig(scratch, format=kind, dpi=dpi, **options)

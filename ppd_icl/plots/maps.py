@@ -94,6 +94,7 @@ def maps(
     summaries: Mapping[str, pd.DataFrame],
     shape: tuple[int, ...] | None = None,
     lonlat: tuple[int, int] | None = None,
+    gap: pd.DataFrame | None = None,
 ) -> Figure:
     """For each summary: its mean and quantiles on one colour scale, then the rest.
 
@@ -101,6 +102,7 @@ def maps(
       summaries: each has `mean`, `low` and `high`, and any `sd` and `p_exceeds_…`.
       shape: of the grid that the queries form, if they form one.
       lonlat: the places of those two features. Longitude is drawn across.
+      gap: a difference of two summaries, for a last row with a scale of its own.
     """
     order = list(lonlat or (0, 1))
     scales = _scales(summaries, y)
@@ -109,34 +111,47 @@ def maps(
     where = placed(queries, X, is_lonlat)
     rows = some(X.assign(**{" value": y.to_numpy()}))
     samples, lines = placed(rows, X, is_lonlat), -(-len(scales) // 3)
-    figure, grid = panels(len(summaries) * lines, 3, _panel_size(where, is_lonlat))
-    axes, dot = grid.reshape(len(summaries), -1), np.clip(6000 / len(rows), 1.5, 30)
+    count = len(summaries) * lines
+    figure, grid = panels(count + (gap is not None), 3, _panel_size(where, is_lonlat))
+    axes = grid[:count].reshape(len(summaries), -1)
+    dot = np.clip(6000 / len(rows), 1.5, 30)
+
+    def draw(ax: Any, values: pd.Series, title: str, style: dict[str, Any]) -> Any:
+        if shape:
+            cells = (np.reshape(a, shape) for a in (*where, values.to_numpy()))
+            image = ax.pcolormesh(*cells, **style)
+            # Samples outside the grid must not widen the view.
+            ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())
+        else:
+            size = np.clip(40_000 / len(queries), 0.5, 34)
+            image = ax.scatter(*where, size, values, "s", linewidths=0, **style)
+        ax.set_title(title, fontsize=10)
+        return image
+
     for ax in axes[:, len(scales) :].flat:
         ax.remove()
     for column, (key, (title, label, colours)) in zip(
         axes.T, scales.items(), strict=False
     ):
         for ax, (name, summary) in zip(column, summaries.items(), strict=True):
-            values, style = summary[key].to_numpy(), colours | {"rasterized": True}
-            if shape:
-                image = ax.pcolormesh(
-                    *(np.reshape(a, shape) for a in (*where, values)), **style
-                )
-                # Samples outside the grid must not widen the view.
-                ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())
-            else:
-                size = np.clip(40_000 / len(queries), 0.5, 34)
-                image = ax.scatter(*where, size, values, "s", linewidths=0, **style)
+            style = colours | {"rasterized": True}
+            image = draw(ax, summary[key], f"{name}: {title}" if name else title, style)
             if key in _VALUES and y.notna().any():
                 edge = {"edgecolors": "k", "linewidths": 0.4 * (len(X) < SHOWN)}
                 ax.scatter(*samples, dot, rows[" value"], **edge, **style)
             else:
                 ax.scatter(*samples, dot / 4, "0.5", linewidths=0, rasterized=True)
-            ax.set_title(f"{name}: {title}" if name else title, fontsize=10)
             frame(ax, X, where, is_lonlat)
         if key not in ("mean", "low"):
             beside = axes[:, :3] if key in _VALUES else column
             figure.colorbar(
                 image, ax=list(beside.flat), label=label, aspect=20 * len(column)
             )
+    if gap is not None:
+        limit = gap[list(_VALUES)].abs().max(axis=None)
+        style = {"vmin": -limit, "vmax": limit, "cmap": "RdBu_r", "rasterized": True}
+        for ax, (key, title) in zip(grid[-1], _VALUES.items(), strict=True):
+            image = draw(ax, gap[key], f"difference: {title}", style)
+            frame(ax, X, where, is_lonlat)
+        figure.colorbar(image, ax=list(grid[-1]), label=literal(y.name))
     return figure

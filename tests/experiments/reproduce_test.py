@@ -34,6 +34,7 @@ def test_a_figure_is_made_and_a_second_run_reuses_its_models(command, monkeypatc
     assert (
         Path("o/figure_4.png").exists() and pd.read_csv("o/runs.csv").steps.item() == 10
     )
+    assert b"/Type3" not in Path("o/figure_4.pdf").read_bytes()
     assert ppd_icl.load_model("o/weights/rbf-d8-L3-n128.json").architecture.depth == 3
 
     monkeypatch.setattr(jobs.loop, "train", None)
