@@ -1,6 +1,6 @@
 """Transformers that compute posterior predictive distributions in context.
 
-`__init__.pyi` lists the public names, and docs/api.md describes them. Each is
+`__init__.pyi` lists the public names, and docs/api.md introduces them. Each is
 imported on first use, so that a command loads only the libraries that it needs.
 """
 

@@ -43,6 +43,7 @@ class Binned:
 
     @property
     def probabilities(self) -> Array:
+        """The probability of each bin, [..., C]."""
         return jnp.exp(self.log_probabilities)
 
     @property
@@ -55,10 +56,12 @@ class Binned:
 
     @property
     def mean(self) -> Array:
+        """The mean, [...], in the labels' units."""
         return jnp.sum(self.probabilities * midpoints(self._edges), -1)
 
     @property
     def variance(self) -> Array:
+        """The variance, [...], in the labels' units squared."""
         offset = midpoints(self._edges) - self.mean[..., None]
         return jnp.sum(self.probabilities * (offset**2 + self._widths**2 / 12), -1)
 
@@ -93,22 +96,40 @@ class Binned:
         return _take(self.log_probabilities, index)
 
     def log_density(self, y: Array | float) -> Array:
-        """−inf outside the edges."""
+        """The natural log of the density at y; −inf outside the edges.
+
+        Args:
+          y: values in the labels' units: one, or one for each distribution.
+        """
         y = self._batched(y)
         width = jnp.diff(self.edges)[jnp.searchsorted(self.edges[1:-1], y)]
         inside = (y > self.edges[0]) & (y <= self.edges[-1])
         return jnp.where(inside, self.log_probability(y) - jnp.log(width), -jnp.inf)
 
     def cdf(self, y: Array | float) -> Array:
+        """P(Y ≤ y).
+
+        Args:
+          y: values in the labels' units: one, or one for each distribution.
+        """
         p, share = self._split(y)
         return jnp.sum(p * share, -1)
 
     def survival(self, y: Array | float) -> Array:
+        """P(Y > y), which keeps its digits in the upper tail.
+
+        Args:
+          y: values in the labels' units: one, or one for each distribution.
+        """
         p, share = self._split(y)
         return jnp.sum(p * (1 - share), -1)
 
     def quantile(self, level: Array | float) -> Array:
-        """The least y in the support with cdf(y) ≥ level."""
+        """The least y with P(Y ≤ y) ≥ level.
+
+        Args:
+          level: a probability from 0 to 1, or one for each distribution.
+        """
         each, level = self._for_each(level)
         p = each.probabilities
         upper = jnp.cumsum(p, -1)
@@ -120,13 +141,24 @@ class Binned:
         return self.edges[index + 1] - jnp.minimum(short, 1) * width
 
     def sample(self, key: Array, count: int) -> Array:
-        """[count, ...] independent draws."""
+        """Independent draws, [count, ...].
+
+        Args:
+          key: a JAX random key.
+          count: how many to draw from each distribution.
+        """
         p = self.log_probabilities
         levels = jax.random.uniform(key, (count, *p.shape[:-1]), p.dtype)
         return jax.vmap(self.quantile)(levels)
 
     def crps(self, y: Array | float) -> Array:
-        """∫ (F(t) − 1[t ≥ y])² dt, exactly: F is linear on each bin."""
+        """The continuous ranked probability score, in y's units. Lower is better.
+
+        It is ∫ (F(t) − 1[t ≥ y])² dt, exactly, since F is linear on each bin.
+
+        Args:
+          y: values in the labels' units: one, or one for each distribution.
+        """
         each, y = self._for_each(y)
         p, share = each._split(y)
         right = jnp.cumsum(p, -1)

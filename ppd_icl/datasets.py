@@ -21,7 +21,11 @@ WALKER_HELP = (
 
 
 def sacramento() -> tuple[pd.DataFrame, pd.Series]:
-    """552 homes: longitude and latitude, and dollars a square foot. See data/NOTICE."""
+    """The prices of 552 homes in Sacramento. `ppd_icl/data/NOTICE` credits the source.
+
+    Returns:
+      X, with `longitude` and `latitude` in degrees, and y, in dollars a square foot.
+    """
     return read_training(DATA / "sacramento.csv", "price_per_sqft")
 
 
@@ -40,5 +44,10 @@ def walker_truth(folder: PathLike) -> tuple[pd.DataFrame, pd.Series]:
 
 
 def published() -> pd.DataFrame:
-    """The paper's values, in the columns of results/reproduction.csv."""
+    """The paper's 1,466 published values, one in each row.
+
+    Returns:
+      The `figure`, the settings of the model and of its tasks, the `metric` and its
+      `value`.
+    """
     return pd.read_csv(DATA / "published.csv", dtype={"figure": str})

@@ -18,29 +18,59 @@ def _expected_distance(mean: Array, variance: Array) -> Array:
 
 @struct.dataclass
 class Normal:
-    """N(μ, τ)."""
+    """Normal distributions N(μ, τ), usually one for each query.
+
+    Attributes:
+      mean: μ, [...], in the labels' units.
+      variance: τ, [...], in the labels' units squared.
+    """
 
     mean: Any
     variance: Any
 
     @property
     def sd(self) -> Array:
+        """The standard deviation √τ, [...]."""
         return jnp.sqrt(self.variance)
 
     def log_density(self, y: Array) -> Array:
+        """The natural log of the density at y.
+
+        Args:
+          y: values in the labels' units: one, or one for each distribution.
+        """
         return stats.norm.logpdf(y, self.mean, self.sd)
 
     def cdf(self, y: Array) -> Array:
+        """P(Y ≤ y).
+
+        Args:
+          y: values in the labels' units: one, or one for each distribution.
+        """
         return special.ndtr((y - self.mean) / self.sd)
 
     def survival(self, y: Array) -> Array:
-        """P(Y > y), which keeps its digits in the upper tail."""
+        """P(Y > y), which keeps its digits in the upper tail.
+
+        Args:
+          y: values in the labels' units: one, or one for each distribution.
+        """
         return special.ndtr((self.mean - y) / self.sd)
 
     def quantile(self, level: Array | float) -> Array:
+        """The least y with P(Y ≤ y) ≥ level.
+
+        Args:
+          level: a probability from 0 to 1, or one for each distribution.
+        """
         return self.mean + self.sd * special.ndtri(level)
 
     def crps(self, y: Array) -> Array:
+        """The continuous ranked probability score, in y's units. Lower is better.
+
+        Args:
+          y: values in the labels' units: one, or one for each distribution.
+        """
         spread = self.sd / jnp.sqrt(jnp.pi)
         return _expected_distance(self.mean - y, self.variance) - spread
 
@@ -61,7 +91,12 @@ class Normal:
 
 @struct.dataclass
 class Mixture:
-    """Σ_h w_h N(μ_h, τ_h), with h on the last axis of `weights` and `parts`."""
+    """Mixtures of H normal distributions, Σₕ wₕ N(μₕ, τₕ).
+
+    Attributes:
+      weights: w, [..., H], summing to 1 over the last axis.
+      parts: the normal distributions, [..., H].
+    """
 
     weights: Any
     parts: Normal
@@ -71,28 +106,49 @@ class Mixture:
 
     @property
     def mean(self) -> Array:
+        """The mean, [...], in the labels' units."""
         return self._average(self.parts.mean)
 
     @property
     def variance(self) -> Array:
+        """The variance, [...], in the labels' units squared."""
         offset = self.parts.mean - self.mean[..., None]
         return self._average(self.parts.variance + offset**2)
 
     def log_density(self, y: Array) -> Array:
+        """The natural log of the density at y.
+
+        Args:
+          y: values in the labels' units, [...].
+        """
         parts = self.parts.log_density(y[..., None])
         return special.logsumexp(parts + jnp.log(self.weights), -1)
 
     def cdf(self, y: Array) -> Array:
+        """P(Y ≤ y).
+
+        Args:
+          y: values in the labels' units, [...].
+        """
         return self._average(self.parts.cdf(y[..., None]))
 
     def survival(self, y: Array) -> Array:
+        """P(Y > y), which keeps its digits in the upper tail.
+
+        Args:
+          y: values in the labels' units, [...].
+        """
         return self._average(self.parts.survival(y[..., None]))
 
     def mgf(self, t: Array | float) -> Array:
         return self._average(self.parts.mgf(t))
 
     def quantile(self, level: Array | float) -> Array:
-        """By bisection between the least and the greatest of the parts' quantiles."""
+        """The least y with P(Y ≤ y) ≥ level, found by bisection.
+
+        Args:
+          level: a probability from 0 to 1, or one for each distribution.
+        """
         level = jnp.broadcast_to(level, self.weights.shape[:-1])
         ends = self.parts.quantile(level[..., None])
 
@@ -105,7 +161,13 @@ class Mixture:
         return jax.lax.fori_loop(0, 64, halve, (ends.min(-1), ends.max(-1)))[1]
 
     def crps(self, y: Array) -> Array:
-        """E|Y − y| − ½ E|Y − Y'|."""
+        """The continuous ranked probability score, in y's units. Lower is better.
+
+        It is `E|Y − y| − ½ E|Y − Y'|`.
+
+        Args:
+          y: values in the labels' units, [...].
+        """
         mean, variance = self.parts.mean, self.parts.variance
         pairs = _expected_distance(
             mean[..., None] - mean[..., None, :],

@@ -56,7 +56,14 @@ def _by_differences(x: Array, y: Array) -> Array:
 
 @jax.custom_jvp
 def squared_distance(x: Array, y: Array) -> Array:
-    """‖x_i − y_j‖²."""
+    """r² = ‖xᵢ − yⱼ‖², from which to write a kernel of your own.
+
+    Args:
+      x, y: features divided by their lengthscales, [n, d] and [m, d].
+
+    Returns:
+      The value for each pair of rows, [n, m].
+    """
     check_rows(x, y)
     if x.shape[1] <= EXACT_FEATURES or len(x) == len(y) == 1:
         return _by_differences(x, y)
@@ -91,27 +98,65 @@ def _root(r2: Array) -> Array:
 
 
 def linear(x: Array, y: Array) -> Array:
-    """Bayesian linear regression, with prior variance 1/ℓ² on each weight."""
+    """xᵀy: Bayesian linear regression, with prior variance 1/ℓ² on each weight.
+
+    Args:
+      x, y: features divided by their lengthscales, [n, d] and [m, d].
+
+    Returns:
+      The value for each pair of rows, [n, m].
+    """
     check_rows(x, y)
     return matmul(x, y.T)
 
 
 def rbf(x: Array, y: Array) -> Array:
+    """exp(−r²/2) at the distance r. Its draws are very smooth.
+
+    Args:
+      x, y: features divided by their lengthscales, [n, d] and [m, d].
+
+    Returns:
+      The value for each pair of rows, [n, m].
+    """
     return exp(-0.5 * squared_distance(x, y))
 
 
 def matern12(x: Array, y: Array) -> Array:
-    """exp(−r): the exponential kernel of geostatistics. Its draws are rough."""
+    """exp(−r) at the distance r: the exponential kernel. Its draws are rough.
+
+    Args:
+      x, y: features divided by their lengthscales, [n, d] and [m, d].
+
+    Returns:
+      The value for each pair of rows, [n, m].
+    """
     # Its kink would turn an error of eps in r², or in r²'s gradient, into one of √eps.
     return exp(-_root(_by_differences(x, y)))
 
 
 def matern32(x: Array, y: Array) -> Array:
+    """(1 + √3 r) exp(−√3 r) at the distance r. Its draws have one derivative.
+
+    Args:
+      x, y: features divided by their lengthscales, [n, d] and [m, d].
+
+    Returns:
+      The value for each pair of rows, [n, m].
+    """
     r = 3**0.5 * _root(squared_distance(x, y))
     return (1 + r) * exp(-r)
 
 
 def matern52(x: Array, y: Array) -> Array:
+    """(1 + √5 r + 5r²/3) exp(−√5 r) at the distance r. Its draws have two derivatives.
+
+    Args:
+      x, y: features divided by their lengthscales, [n, d] and [m, d].
+
+    Returns:
+      The value for each pair of rows, [n, m].
+    """
     r = 5**0.5 * _root(squared_distance(x, y))
     return (1 + r + r**2 / 3) * exp(-r)
 
@@ -158,12 +203,13 @@ def radius(kernel: Kernel, x: Array) -> Array:
 
 @struct.dataclass
 class GP:
-    """y = f(x) + noise, with f ~ GP(0, amplitude² · kernel(x/ℓ, x'/ℓ)).
+    """A Gaussian process: y = f(x) + noise, with the covariance α² κ(x/ℓ, x'/ℓ).
 
     Attributes:
-      lengthscale: ℓ, one per feature.
-      amplitude: α, a standard deviation.
-      noise: σ, a standard deviation.
+      lengthscale: ℓ, in the features' units: one number, or [d].
+      amplitude: α, the prior sd of f, in the labels' units.
+      noise: σ, the noise's sd, in the labels' units.
+      kernel: κ, a function of two arrays of scaled features, such as `kernels.rbf`.
     """
 
     lengthscale: Any
@@ -177,6 +223,11 @@ class GP:
         return 1 / jnp.atleast_1d(jnp.asarray(self.lengthscale))
 
     def covariance(self, x: Array, y: Array) -> Array:
+        """The prior covariance of f between two sets of rows, [n, m].
+
+        Args:
+          x, y: features in their own units, [n, d] and [m, d].
+        """
         scales = self.scales[None]
         return self.amplitude**2 * self.kernel(x * scales, y * scales)
 

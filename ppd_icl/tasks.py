@@ -50,10 +50,14 @@ class Context:
 
 @struct.dataclass
 class Task:
-    """A context with queries [q, d], their labels [q] and their true PPD.
+    """One prediction problem, with its answer.
 
-    `truth` is a `Normal` or a `Mixture` over the queries, or None where there is no
-    closed form. A GP's is conditional on the hyperparameters that it was drawn with.
+    Attributes:
+      context: the observed rows.
+      queries: the points to predict at, [q, d].
+      targets: a label for each query, [q].
+      truth: the true PPD at each query, a `Normal` or a `Mixture`; None if there is no
+        closed form. A GP's is given the hyperparameters that it was drawn with.
     """
 
     context: Context

@@ -37,6 +37,14 @@ def step_layers(gp: GP, source: str = "kernel", suffix: str = "") -> list[Layer]
 
 @declare(calibrated=True, can_stop=True, trainable=False)
 def conjugate_gradient(gp: GP, depth: int) -> Transformer:
-    """Weights for `depth` − 2 steps, which is 3 · `depth` − 3 layers in all."""
+    """Weights that solve for each query by conjugate gradients.
+
+    They take `depth` − 2 steps, in 3 · `depth` − 3 layers in all, and end with the
+    calibrated readout.
+
+    Args:
+      gp: the hyperparameters.
+      depth: L, the number of layers with kernel attention; at least 3.
+    """
     solver = repeat(step_layers(gp), readout.solver_steps(depth))
     return readout.calibrated(gp, solver, ("p", "q"), start=("r",))

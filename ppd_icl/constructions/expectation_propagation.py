@@ -95,7 +95,7 @@ def expectation_propagation(
     tolerance: Any = 0.005,
     stops: bool = False,
 ) -> Transformer:
-    """Weights for (`depth` − 12) // 4 sweeps. Four channels are n numbers wide.
+    """Weights for any likelihood: (`depth` − 12) // 4 sweeps over the rows.
 
     The readout has the `mean` and the `variance` of f, not of a label, and the number
     of sites that were `unsettled` in the last sweep. Besides the label, the context may

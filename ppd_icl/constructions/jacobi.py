@@ -15,5 +15,10 @@ from ppd_icl.transformer.weights import Transformer
 # It needs thousands of steps to converge. Newton–Schulz doubles them in one.
 @declare(calibrated=True, limit=newton_schulz)
 def jacobi(gp: GP, depth: int) -> Transformer:
-    """Weights for `depth` − 2 steps."""
+    """Weights for `depth` − 2 steps of a ← a + D⁻¹(k − Aa), the simplest solver.
+
+    Args:
+      gp: the hyperparameters.
+      depth: L, the number of layers with kernel attention; at least 3.
+    """
     return momentum(gp, depth, step=1.0, beta=0.0)

@@ -82,6 +82,11 @@ def mixture_head(gp: GP, depth: int, shift: Any) -> Transformer:
 
     Besides the moments it reads out `fit` = yᵀA⁻¹y, and `log_det`, this shift's
     share of zᵀ log(A) z.
+
+    Args:
+      gp: the hyperparameters.
+      depth: L, the number of layers with kernel attention.
+      shift: u, the number added to A's diagonal for one term of log det A.
     """
     *beside, last = _quadrature_layers(shift)
     solvers = [("kernel", ""), ("label", "_y"), ("probe", "_z")]
@@ -144,5 +149,16 @@ def heads(
 
 
 def mixture(settings: GP, depth: int, context: Context, queries: Array) -> Mixture:
-    """The PPD under a uniform prior on the settings."""
+    """The PPD under a uniform prior on H settings, from one head for each.
+
+    Args:
+      settings: H settings of the hyperparameters: a `GP` whose fields have a leading
+        axis of H.
+      depth: L, the number of layers with kernel attention.
+      context: the n observed rows, with d features each.
+      queries: the points to predict at, [q, d].
+
+    Returns:
+      A mixture of H normal distributions for each query.
+    """
     return mix(*heads(settings, depth, context, queries))

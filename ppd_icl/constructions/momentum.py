@@ -48,15 +48,18 @@ def momentum(
     beta: Any = None,
     scales: Any = None,
 ) -> Transformer:
-    """Weights for `depth` − 2 steps.
+    """Weights for `depth` − 2 steps of the ν-method, under the calibrated readout.
 
     Args:
+      gp: the hyperparameters.
+      depth: L, the number of layers with kernel attention.
       step: ω, one number or one for each step, in place of the ν-method's.
       normalize: False takes D = 1, and then ω must suit n.
       softmax: as for `richardson`.
+      nu: ν, which sets the schedule of ω and β. From 0.5 to 1 works well.
       beta: β, in place of the ν-method's.
-      scales: [depth − 2, d] feature scales. Each step then works on the system
-        of its own kernel, and the readout alone sees the GP's.
+      scales: [depth − 2, d] feature scales. Each step then works on the system of its
+        own kernel, and the readout alone sees the GP's.
     """
     steps = readout.solver_steps(depth)
     nu_beta, nu_omega = schedules.nu_method(steps, nu)

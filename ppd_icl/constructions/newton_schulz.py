@@ -75,7 +75,10 @@ def _sufficient_depth(condition: float) -> int:
 def newton_schulz(
     gp: GP, depth: int, *, gains: Any = None, rows: Any = ROWS, span: int | None = None
 ) -> Transformer:
-    """Weights for `depth` − 2 steps. Four of their channels are n numbers wide.
+    """Weights that read the rows once, and then answer each query in one layer.
+
+    They take `depth` − 2 Newton–Schulz steps towards a square root of A⁻¹. Four of
+    their channels are n numbers wide.
 
     Args:
       gp: the hyperparameters.
@@ -83,8 +86,8 @@ def newton_schulz(
       gains: g, [depth − 2], in place of the schedule's.
       rows: the most rows in a span, which sets the schedule. More rows still converge,
         later. A kernel that exceeds 1 needs this multiplied by its largest value.
-      span: read the rows this many at a time, which costs n³ operations in all in
-        place of 6n³ a step. Each span must then have the depth to converge.
+      span: read the rows this many at a time, which costs n³ operations in all in place
+        of 6n³ a step. Each span must then have the depth to converge.
     """
     steps, signal, noise = solver_steps(depth), gp.amplitude**2, gp.noise**2
     g = _gains(gp, steps, rows) if gains is None else gains

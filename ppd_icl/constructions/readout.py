@@ -50,7 +50,13 @@ def calibrated(
 ) -> Transformer:
     """A transformer around a solver that leaves a ≈ A⁻¹k in the channel `a`.
 
+    It adds the first layer, which puts k in `kernel`, and the calibrated readout. If
+    the solver never reads `label`, intervals have their nominal coverage over the
+    prior.
+
     Args:
+      gp: the hyperparameters.
+      solver: its layers, from `repeat`.
       channels: those that the solver uses besides `kernel`, `a` and `r`.
       start: those that begin as a copy of k.
     """

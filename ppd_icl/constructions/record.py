@@ -48,10 +48,11 @@ def declare(**facts: Any) -> Callable[[Declared], Declared]:
     """A decorator that says what a construction `(gp, depth) -> Transformer` is.
 
     Args:
+      facts: any of the keywords below.
       calibrated: it returns what `calibrated` makes. Its answers then certify
         themselves, and it can train under the `pinsker` loss.
-      can_stop: it is calibrated, its steps are all alike, and they keep k − Aa in
-        the channel `r`. Each query then stops by itself.
+      can_stop: it is calibrated, its steps are all alike, and they keep k − Aa in the
+        channel `r`. Each query then stops by itself.
       whitens: it takes `rows` and `span`, leaves ZᵀAZ ≈ I in `z`, and ends with
         `newton_schulz`'s last block. The value maps a condition number to a depth.
       mixes: it is one head of a mixture, as `mixture_head` is.
@@ -60,7 +61,8 @@ def declare(**facts: Any) -> Callable[[Declared], Declared]:
       shallowest: the least depth that it takes.
       trainable: False if its gradients cannot be trusted.
       start: `(gp, depth, per_layer) -> {keyword: array}`, the arguments that training
-        moves. `per_layer` says that each layer may have feature scales of its own.
+        moves. `per_layer` says that each layer may have feature scales of its own. If
+        it also takes `nu`, the `robust` preset passes that for deep models.
       tuned: the function that takes those arguments, if not the construction itself.
       stable_step: it diverges once `step` times A's top eigenvalue reaches this.
       float32_depth: beyond this depth it needs float64.

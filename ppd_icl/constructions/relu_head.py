@@ -93,7 +93,7 @@ def with_relu_head(
     Args:
       weights: any that read out `mean` and `variance`.
       width: of each of the two hidden layers; even, and at least 4.
-      mean_limit: B, the largest |μ|, in the labels' units.
+      mean_limit: B, the largest size of μ, in the labels' units.
       variances: the least and the largest τ, such as σ² and σ² + α².
     """
     moments, psi = ("head_mean", "head_variance"), ("psi_1", "psi_2")

@@ -35,9 +35,9 @@ def attention_kernel(gp: GP, softmax: bool, scales: Any) -> tuple[kernels.Kernel
     return kernels.exponential, gp.amplitude**2 * jnp.exp(-jnp.mean(scales**2, -1))
 
 
-def _start(gp: GP, depth: int, per_layer: bool) -> dict[str, Any]:
+def _start(gp: GP, depth: int, per_layer: bool, nu: float = 1.0) -> dict[str, Any]:
     """The ν schedule, except where rising scales did better on validation."""
-    step, scales = schedules.nu_steps(depth - 1), np.ones(depth - 1)
+    step, scales = schedules.nu_steps(depth - 1, nu), np.ones(depth - 1)
     is_shallow = depth <= (8 if len(gp.lengthscale) <= 4 else 4)
     if per_layer and is_shallow and gp.kernel is not kernels.linear:
         step, scales = np.ones(depth - 1), np.linspace(1, 2, depth - 1)
@@ -74,18 +74,22 @@ def richardson(
     sink: bool = True,
     normalize_first: bool = False,
 ) -> Transformer:
-    """Weights for one first layer and `depth` − 1 Richardson steps.
+    """The paper's weights: one first layer, and `depth` − 1 Richardson steps.
 
     Args:
+      gp: the hyperparameters.
+      depth: L, the number of layers with kernel attention.
       step: η, as a number, one number for each step, or "nu" for the ν schedule.
-        Normalised, every constant in (0, 2) converges. Unnormalised, it must be
-        under `bounds.admissible_step`, which falls like 1/n.
-      softmax: score exp(xᵀx'/ℓ²). Needs unit-norm inputs and a single ℓ.
+        Normalised, every constant in (0, 2) converges. Unnormalised, it must be under
+        `bounds.admissible_step`, which falls like 1/n.
+      normalize: divide each step by D, the token's total attention plus σ².
+      softmax: score exp(xᵀx'/ℓ²). It needs unit-norm inputs and a single ℓ.
+      nu: ν of the schedule. A larger one takes smaller steps.
       skip_step: η in S, if it is to differ from η in V.
       scales: [depth − 1, d] feature scales for the steps, in place of 1/ℓ.
       sink: False leaves σ² out of D, which diverges far from the data.
-      normalize_first: True divides the first layer too, which spoils the variance.
-        This and `sink` exist for the ablation.
+      normalize_first: True divides the first layer too, which spoils the variance. This
+        and `sink` exist for the ablation.
     """
     require(depth >= 2, f"depth is {depth}; richardson needs at least 2")
     if isinstance(step, str):

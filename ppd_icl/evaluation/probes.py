@@ -124,8 +124,11 @@ def probe(
     `untrained` model too: random features already predict a good deal.
 
     Args:
+      model: from `train`, `untrained` or `load_model`.
       n: the context size.
       steps: how many of each construction's iterates to look for.
+      contexts, queries: tasks to draw, and queries in each.
+      seed: of the tasks.
       targets: a construction, by name or as a function; a list of them; or a dictionary
         that labels them. By default Richardson's and conjugate gradient's. The exact
         moments are always targets too, or the label where there are none.

@@ -243,6 +243,7 @@ def evaluate(
     """The model's metrics on fresh tasks, at each context size.
 
     Args:
+      model: from `train`, `untrained` or `load_model`.
       n: a context size, or several.
       contexts, queries: tasks at each size, and queries in each.
       seed: of the tasks. None of them is a task that training sees.

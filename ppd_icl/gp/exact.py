@@ -55,13 +55,30 @@ def condition(
 
 @jax.jit
 def posterior(gp: GP, context: Context, queries: Array) -> Normal:
-    """The PPD at each row of `queries`; its variance includes the noise."""
+    """The exact posterior predictive distribution, by a Cholesky factorisation.
+
+    Args:
+      gp: the hyperparameters.
+      context: the n observed rows, with d features each.
+      queries: the points to predict at, [q, d].
+
+    Returns:
+      The mean and the variance at each query, [q]. The variance includes the noise.
+    """
     return condition(gp, context, *factorize(gp, context), queries)
 
 
 @jax.jit
 def log_marginal_likelihood(gp: GP, context: Context) -> Array:
-    """log p(y) = −½ yᵀA⁻¹y − ½ log det A − (n/2) log 2π."""
+    """log p(y) = −½ yᵀA⁻¹y − ½ log det A − (n/2) log 2π.
+
+    Args:
+      gp: the hyperparameters.
+      context: the n observed rows, with d features each.
+
+    Returns:
+      A scalar, in nats.
+    """
     factor, whitened = factorize(gp, context)
     terms = -0.5 * whitened**2 - jnp.log(jnp.diag(factor)) - 0.5 * jnp.log(2 * jnp.pi)
     return jnp.sum(context.masked(terms))
@@ -69,7 +86,17 @@ def log_marginal_likelihood(gp: GP, context: Context) -> Array:
 
 @jax.jit
 def mixture_posterior(settings: GP, context: Context, queries: Array) -> Mixture:
-    """The PPD under a uniform prior on the settings, stacked on a leading axis."""
+    """The exact PPD under a uniform prior on H settings.
+
+    Args:
+      settings: H settings of the hyperparameters: a `GP` whose fields have a leading
+        axis of H.
+      context: the n observed rows, with d features each.
+      queries: the points to predict at, [q, d].
+
+    Returns:
+      A mixture of H normal distributions for each query.
+    """
 
     def under(gp: GP) -> tuple[Array, Normal]:
         return log_marginal_likelihood(gp, context), posterior(gp, context, queries)

@@ -97,11 +97,15 @@ class TaskDistribution:
     """A prior, a law of the inputs, and hyperparameters that replace the prior's.
 
     Attributes:
-      prior: a name; `(key, d) -> GP`; or a simulator, `(key, n, q) -> Task` or
-        `(key) -> Task`. A simulator sets d and draws its own inputs and labels. The
+      prior: a name; `(key, d) -> GP`; or a simulator, `(key, n, q) -> Task` or `(key)
+        -> Task`. A simulator sets d and draws its own inputs and labels. The
         hyperparameters then only say which GP a construction starts from.
-      likelihood, df: how labels come from f, as for `PPDRegressor`. For a simulator
-        it only says which labels can occur.
+      d: the number of features.
+      inputs: their law: `normal` with variance 1/d, `uniform` on ±1/√d, or `unit_norm`.
+      kernel, lengthscale, amplitude, noise: each replaces the prior's, unless it is
+        None. See `GP`.
+      likelihood, df: how labels come from f, as for `PPDRegressor`. For a simulator it
+        only says which labels can occur.
       detection_limit: a context label below it is censored there. Queries never are.
     """
 
@@ -228,10 +232,16 @@ class TaskDistribution:
     def sample(
         self, key: Array, size: int, queries: int, n: Array | None = None
     ) -> Task:
-        """One task with `size` rows, of which the first n are real.
+        """Draws one task.
 
         The labels are y = Lε, so the factor that draws them also gives the PPD.
         Each query's label is drawn from its own PPD, apart from the others'.
+
+        Args:
+          key: a JAX random key.
+          size: the number of rows, padding included.
+          queries: the number of queries.
+          n: how many of the rows are real. By default all.
         """
         require(
             not isinstance(self.prior, Absent),

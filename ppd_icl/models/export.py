@@ -115,6 +115,10 @@ def export(model: Model, width: int = 1024) -> Exported:
     Args:
       model: one with a Flax module, or one transformer that reads all rows at once.
       width: of each of the ReLU head's two hidden layers. Its error falls as 1/width².
+
+    Returns:
+      `arrays`, a dictionary of NumPy arrays, and the same network as a Flax `module`
+      with its `params`.
     """
     family, edges = model.architecture.family, np.asarray(model.edges)
     if isinstance(family, Network):

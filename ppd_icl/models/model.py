@@ -22,12 +22,13 @@ from ppd_icl.transformer.weights import Transformer
 
 @struct.dataclass
 class Model:
-    """A pytree, so it passes through `jit` and `grad` whole.
+    """An architecture with its numbers. It passes through `jit` and `grad` whole.
 
     Attributes:
+      architecture: its prior, construction, depth and other settings.
       params: what training moves.
-      constants: what it does not: the GP that the model was built for, the start
-        of its arguments, the bins' range and the range of n.
+      constants: what it does not: the GP that the model was built for, the start of its
+        arguments, the bins' range and the range of n.
     """
 
     architecture: Architecture = struct.field(pytree_node=False)
@@ -36,12 +37,13 @@ class Model:
 
     @property
     def gp(self) -> GP:
+        """The hyperparameters that it was built for."""
         kernel = self.architecture.tasks.typical_gp().kernel
         return GP(**self.constants["gp"], kernel=kernel)
 
     @property
     def edges(self) -> Array:
-        """Whole numbers get a bin each, from 0."""
+        """The edges of its C bins, [C + 1]. Whole numbers get a bin each, from 0."""
         limit, count = self.constants["limit"], self.architecture.bins
         labels = self.architecture.tasks.likelihood_record.labels
         if labels.top is not None:
@@ -94,5 +96,16 @@ def _with_params(model: Model, key: Array) -> Model:
 def predict(
     model: Model, context: Context, queries: Array, remat: bool = False
 ) -> HeadOutput:
-    """The model's PPD at each row of `queries`, [q, d]; vmap it over tasks."""
+    """The model's PPD for one task. Use `vmap` for several.
+
+    Args:
+      model: from `train`, `untrained` or `load_model`.
+      context: the n observed rows, with d features each.
+      queries: the points to predict at, [q, d].
+      remat: gradients recompute each layer, which saves memory.
+
+    Returns:
+      `binned`, with [q, C] probabilities, and the `continuous` distribution that they
+      were cut from, or None.
+    """
     return model.architecture.family.apply(model, context, queries, remat)

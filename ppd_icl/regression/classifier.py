@@ -26,8 +26,13 @@ class PPDClassifier(ClassifierMixin, BaseEstimator):
     """Gaussian process classification, by `expectation_propagation`'s forward pass.
 
     The function is the log of a class's odds. With more than two classes each is set
-    against the rest, and their probabilities are scaled to sum to 1. The arguments are
-    those of `PPDRegressor`, and those left as None are fitted for each class.
+    against the rest, and their probabilities are scaled to sum to 1. Arguments left as
+    None are fitted for each class.
+
+    Args:
+      kernel, lengthscale, period, anisotropy, lonlat: as for `PPDRegressor`.
+      amplitude, prior_mean: the prior sd and the prior mean of the log odds.
+      depth, tolerance, precision, max_fit_rows, neighbors: as for `PPDRegressor`.
 
     Attributes:
       classes_: the labels, sorted.
@@ -53,7 +58,12 @@ class PPDClassifier(ClassifierMixin, BaseEstimator):
         return PPDRegressor(likelihood="bernoulli", **self.get_params(deep=False))
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """`y` has any labels that can be sorted, [rows]."""
+        """Fits the hyperparameters that were not given, and reads the rows.
+
+        Args:
+          X: [n, features]. A DataFrame may hold dates, text and categories.
+          y: any labels that can be sorted, [n].
+        """
         _, labels = validate_data(self, Schema.of(X).encode(X), unmasked(y))
         check_classification_targets(labels)
         classes, codes = np.unique(labels, return_inverse=True)
@@ -70,7 +80,11 @@ class PPDClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def predict_log_proba(self, X: ArrayLike) -> NDArray:
-        """[rows, classes]. Columns of X are matched by name."""
+        """The natural log of `predict_proba`, [q, classes].
+
+        Args:
+          X: the queries, [q, features]. A DataFrame's columns are matched by name.
+        """
         check_is_fitted(self)
         first = self.estimators_[0]
         validate_data(
@@ -82,11 +96,19 @@ class PPDClassifier(ClassifierMixin, BaseEstimator):
         return special.log_softmax(np.stack(log_p, 1), 1)
 
     def predict_proba(self, X: ArrayLike) -> NDArray:
-        """[rows, classes], in the order of `classes_`."""
+        """Each class's probability, [q, classes], in the order of `classes_`.
+
+        Args:
+          X: the queries, [q, features]. A DataFrame's columns are matched by name.
+        """
         return np.exp(self.predict_log_proba(X))
 
     def predict(self, X: ArrayLike) -> NDArray:
-        """The likeliest class of each row."""
+        """The likeliest class, [q].
+
+        Args:
+          X: the queries, [q, features]. A DataFrame's columns are matched by name.
+        """
         log_p = self.predict_log_proba(X)
         require(
             not np.isnan(log_p).any(),
@@ -95,7 +117,11 @@ class PPDClassifier(ClassifierMixin, BaseEstimator):
         return self.classes_[log_p.argmax(1)]
 
     def save(self, path: files.PathLike) -> None:
-        """Writes the fitted model, training rows included, as one JSON file."""
+        """Writes the fitted model, training rows included, as one JSON file.
+
+        Args:
+          path: the file to write.
+        """
         check_is_fitted(self)
         labels = np.stack([model.y_train_ for model in self.estimators_])
         content = {
@@ -111,7 +137,14 @@ class PPDClassifier(ClassifierMixin, BaseEstimator):
     def load(
         cls, path: files.PathLike, *, allow: naming.Allowed = None, **changes: Any
     ) -> Self:
-        """Reads what `save` wrote, with no new fit; see `PPDRegressor.load`."""
+        """Reads what `save` wrote, with no new fit.
+
+        Args:
+          path: the file.
+          allow: as for `load_model`.
+          changes: arguments to replace, among those that no fitted value depends on,
+            such as `tolerance`.
+        """
         estimator_file.check_changes(changes)
         stored = files.read_json(path, FORMAT, FORMAT_VERSION)
         with files.damage_reported(path, "fit and save the model again"):

@@ -87,11 +87,12 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
         """Fits the hyperparameters that were not given, and reads the rows.
 
         Args:
-          X: [rows, features]. A DataFrame may hold dates, text and categories.
-          noise_sd: each label's known error bar, [rows], in the target's units.
-          censored: [rows]: −1 where the true value is at most y, 1 where it is at
-            least y, and 0 where it is y.
-          exposure: for counts, what each one's rate is multiplied by, [rows].
+          X: [n, features]. A DataFrame may hold dates, text and categories.
+          y: the labels, [n].
+          noise_sd: each label's known error bar, [n], in the target's units.
+          censored: [n]: −1 where the true value is at most y, 1 where it is at least y,
+            and 0 where it is y.
+          exposure: for counts, what each one's rate is multiplied by, [n].
         """
         columns = {"noise_sd": noise_sd, "censored": censored, "exposure": exposure}
         schema = Schema.of(X)
@@ -181,6 +182,9 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
         """Appends rows, at the hyperparameters and the prior mean that it has.
 
         The first call is a `fit`. By default, and with `exact`, a row costs order n².
+
+        Args:
+          X, y, noise_sd, censored, exposure: the new rows, as for `fit`.
         """
         columns = {"noise_sd": noise_sd, "censored": censored, "exposure": exposure}
         if not hasattr(self, "fitted_"):
@@ -219,11 +223,12 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
         noise_sd: ArrayLike | None = None,
         exposure: ArrayLike | None = None,
     ) -> Predictive:
-        """The whole distribution at each row; columns are matched by name.
+        """The whole predictive distribution at each query.
 
         Args:
-          noise_sd: the error bar that each new label will have. By default none.
-          exposure: that of each new count. By default 1.
+          X: the queries, [q, features]. A DataFrame's columns are matched by name.
+          noise_sd: the error bar that each new label will have, [q]. By default none.
+          exposure: for counts, the exposure of each query, [q]. By default 1.
         """
         queries = self._queries(X)
         rows = np.arange(len(queries))
@@ -246,12 +251,13 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
         return_cov: bool = False,
         exposure: ArrayLike | None = None,
     ) -> Any:
-        """The predictive mean, [rows]; if asked, with the sd or the covariance.
+        """The predictive mean, [q]; if asked, with the sd or the covariance.
 
         Args:
-          return_std: also the sd, [rows]. It includes the noise, unless `latent`.
-          return_cov: also the covariance, [rows, rows], with the noise likewise.
-          exposure: as for `predict_distribution`.
+          X: the queries, [q, features]. A DataFrame's columns are matched by name.
+          return_std: also the sd, [q]. It includes the noise, unless `latent`.
+          return_cov: also the covariance, [q, q], with the noise likewise.
+          exposure: for counts, the exposure of each query, [q]. By default 1.
         """
         require(
             not (return_std and return_cov),
@@ -267,9 +273,11 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
     def sample_y(
         self, X: ArrayLike, n_samples: int = 1, random_state: Any = 0
     ) -> NDArray:
-        """Joint draws, [rows, n_samples]. With `latent` a column is a surface.
+        """Joint draws, [q, n_samples]. With `latent` a column is a surface.
 
         Args:
+          X: the queries, [q, features]. A DataFrame's columns are matched by name.
+          n_samples: how many to draw.
           random_state: a seed, a `numpy.random.RandomState`, or None.
         """
         check_draws(n_samples)
@@ -281,12 +289,21 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
         quantiles: ArrayLike = (0.05, 0.5, 0.95),
         exposure: ArrayLike | None = None,
     ) -> NDArray:
-        """[rows, quantiles]."""
+        """Quantiles in the target's units, [q, quantiles].
+
+        Args:
+          X: the queries, [q, features]. A DataFrame's columns are matched by name.
+          quantiles: their levels, from 0 to 1.
+          exposure: for counts, the exposure of each query, [q]. By default 1.
+        """
         predictive = self.predict_distribution(X, exposure=exposure)
         return np.stack([predictive.quantile(p) for p in np.atleast_1d(quantiles)], 1)
 
     def discounted_rows(self, below: float = 0.25) -> pd.DataFrame:
-        """Under Student-t noise, the rows that count for less than this share of a row.
+        """Under Student-t noise, the rows that the fit treats as outliers.
+
+        Args:
+          below: list a row if it counts for less than this share of a usual one.
 
         Returns:
           The columns `observed`, `fitted` (the function's mean there) and `weight`, the
@@ -297,6 +314,10 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
 
     def check_neighbors(self, X: ArrayLike, sample: int = 256) -> pd.DataFrame:
         """How far a sample of these queries' answers move with twice the neighbours.
+
+        Args:
+          X: the queries, [q, features]. A DataFrame's columns are matched by name.
+          sample: the most queries to try.
 
         Returns:
           The `median`, `q95` and `max` of two columns: `mean`, the mean's move in sd,
@@ -343,7 +364,11 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
         return restored
 
     def save(self, path: files.PathLike) -> None:
-        """Writes the fitted model, training rows included, as one JSON file."""
+        """Writes the fitted model, training rows included, as one JSON file.
+
+        Args:
+          path: the file to write.
+        """
         check_is_fitted(self)
         estimator_file.write(path, self._saved())
 
@@ -354,9 +379,10 @@ class PPDRegressor(RegressorMixin, BaseEstimator, Arguments):
         """Reads what `save` wrote, with no new fit.
 
         Args:
+          path: the file.
           allow: as for `load_model`.
-          changes: arguments to replace, among those that no fitted value depends
-            on, such as `bins`, `latent` or `tolerance`.
+          changes: arguments to replace, among those that no fitted value depends on,
+            such as `bins`, `latent` or `tolerance`.
         """
         estimator_file.check_changes(changes)
         saved = estimator_file.read(path, allow)

@@ -52,10 +52,13 @@ def moments(distribution: Any, log: bool) -> tuple[NDArray, NDArray]:
 
 @dataclasses.dataclass(frozen=True)
 class Predictive:
-    """One distribution for each query. Methods take a number, or one for each.
+    """A predictive distribution for each of q queries, in the target's own units.
+
+    Attributes and summaries are NumPy arrays of shape [q], unless they say otherwise.
 
     Attributes:
       distribution: of y, or of log y if `log`.
+      log: whether the model has the log transform.
       answered: False where there is no answer, and every summary is NaN.
       error: a bound on `mean`'s error in sd, and on the relative error of `sd`².
       certified: the error is within tolerance, and any bins hold the distribution.
@@ -90,14 +93,20 @@ class Predictive:
 
     @property
     def mean(self) -> NDArray:
-        """Under the log transform this is E y, which is above exp(E log y)."""
+        """The mean. Under the log transform it is E y, and not exp(E log y)."""
         return self._shown(_mean(self.distribution, self.log))
 
     @property
     def sd(self) -> NDArray:
+        """The standard deviation, with the noise unless the model is `latent`."""
         return self._shown(moments(self.distribution, self.log)[1])
 
     def quantile(self, level: ArrayLike) -> NDArray:
+        """The least y with P(Y ≤ y) ≥ level.
+
+        Args:
+          level: a probability from 0 to 1, or one for each query.
+        """
         level = np.asarray(level, float)
         require(
             np.all((level >= 0) & (level <= 1)),
@@ -107,26 +116,51 @@ class Predictive:
         return np.exp(values) if self.log else values
 
     def cdf(self, y: ArrayLike) -> NDArray:
+        """P(Y ≤ y).
+
+        Args:
+          y: in the target's units: one number, or one for each query.
+        """
         return self._get("cdf", self._inner(y))
 
     def exceeds(self, y: ArrayLike) -> NDArray:
-        """P(Y > y)."""
+        """P(Y > y), which keeps its digits in the upper tail.
+
+        Args:
+          y: in the target's units: one number, or one for each query.
+        """
         return self._get("survival", self._inner(y))
 
     def log_density(self, y: ArrayLike) -> NDArray:
+        """The natural log of the density at y, or of a count's probability.
+
+        Args:
+          y: in the target's units: one number, or one for each query.
+        """
         inner = self._inner(y)
         jacobian = np.where(np.isfinite(inner), inner, 0) if self.log else 0
         return self._get("log_density", inner) - jacobian
 
     def crps(self, y: ArrayLike) -> NDArray:
-        """Exact; where there is no formula, twice the mean of 400 quantile losses."""
+        """The continuous ranked probability score, in y's units. Lower is better.
+
+        Where there is no formula, it is twice the mean of 400 quantile losses.
+
+        Args:
+          y: in the target's units: one number, or one for each query.
+        """
         if not self.log and hasattr(self.distribution, "crps"):
             return self._get("crps", y)
         misses = ((np.asarray(y) - self.quantile(p), p) for p in _CRPS_LEVELS)
         return 2 * np.mean([miss * (p - (miss < 0)) for miss, p in misses], 0)
 
     def sample(self, count: int, seed: int = 0) -> NDArray:
-        """[count, queries]. Queries are drawn apart, so a row is not a surface."""
+        """Draws, [count, q]. Queries are drawn apart; `sample_y` draws them jointly.
+
+        Args:
+          count: how many to draw for each query.
+          seed: of the random numbers.
+        """
         levels = np.random.default_rng(seed).random((count, len(self.answered)))
         return np.array([self.quantile(row) for row in levels])
 
@@ -137,17 +171,18 @@ class Predictive:
 
     @property
     def edges(self) -> NDArray:
+        """The edges of the C bins, [C + 1]. It needs `bins`."""
         edges = self._binned().edges
         return np.exp(edges) if self.log else edges
 
     @property
     def probabilities(self) -> NDArray:
-        """[queries, bins]."""
+        """The probability of each bin, [q, C]. It needs `bins`."""
         return self._shown(np.exp(self._binned().log_probabilities))
 
     @property
     def outside(self) -> NDArray:
-        """The mass that the bins do not hold."""
+        """The probability that lies beyond the bins. It needs `bins`."""
         return self._binned().outside
 
     def summary(self) -> pd.DataFrame:

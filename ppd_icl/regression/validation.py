@@ -127,16 +127,26 @@ def cross_validate(
     time: ArrayLike | str | None = None,
     **columns: ArrayLike | None,
 ) -> Validation:
-    """Hyperparameters are fitted again in each fold, without its held-out rows.
+    """Scores an estimator on held-out rows, beside the exact GP and a constant.
 
-    Folds are random, unless one of `groups`, `blocks` and `time` is given.
+    Hyperparameters are fitted again in each fold, without its held-out rows. Folds are
+    random, unless one of `groups`, `blocks` and `time` is given.
 
     Args:
+      estimator: only its arguments are used.
+      X, y: the table, as for `fit`.
+      folds: how many parts to hold out in turn.
+      seed: of the folds.
+      progress: show a bar.
       groups: [rows], or a feature's name. Rows of one group are held out together.
       blocks: the places are cut into this many compact blocks, which are the groups.
         The places are longitude and latitude, or else the first two numeric features.
       time: [rows], or a feature's name. Each fold is predicted from earlier rows only.
       columns: `noise_sd`, `censored` and `exposure`, as for `fit`.
+
+    Returns:
+      `scores`, with a row for each model, and `held_out`, with one for each model and
+      table row. Its `advice` is a sentence if the coverage is off, or else None.
     """
     model, y = _as_regression(estimator, unmasked(y))
     labels, schema = np.asarray(y, float), Schema.of(X)

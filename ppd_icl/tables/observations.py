@@ -142,15 +142,19 @@ def read_observations(
     time_column: str | None = None,
     classes: bool = False,
 ) -> tuple[pd.DataFrame, pd.Series, dict[str, pd.Series]]:
-    """X, y and the keywords of `fit(X, y, **keywords)`, indexed by line of the file.
+    """Reads a CSV file with all that `fit` and `cross_validate` can take from one.
 
-    A target such as `<0.2` or `>5` is censored. The other arguments are those of
-    `read_training`.
+    A target such as `<0.2` or `>5` is censored.
 
     Args:
+      path, target, features, decimal, encoding: as for `read_training`.
+      categorical, date_format: as for `read_training`.
       noise_column, exposure_column: become `noise_sd` and `exposure`.
       group_column, time_column: become `groups` and `time`, for `cross_validate`.
       classes: the target has any two labels, which become 0 and 1 in sorted order.
+
+    Returns:
+      X, y and the keywords of `fit(X, y, **keywords)`, indexed by line of the file.
     """
     named = {"noise_sd": noise_column, "exposure": exposure_column}
     named |= {"groups": group_column, "time": time_column}
@@ -171,10 +175,15 @@ def read_training(
     """The complete rows of a CSV file: numbers as float64, dates and categories.
 
     Args:
-      features: by default every column of numbers that vary, but no row numbers.
-        Dates and text are features when they are named.
-      categorical: further features, which are categories even if they hold numbers.
+      path: the CSV file.
+      target: the name of the column to predict.
+      features: by default every column of numbers that vary, but no row numbers. Dates
+        and text are features when they are named.
       decimal, encoding, date_format: needed only where the file does not show them.
+      categorical: further features, which are categories even if they hold numbers.
+
+    Returns:
+      X, [n, features], and y, [n], indexed by line of the file.
     """
     given = path, target, features, decimal, encoding
     X, y, keywords, lines = _read(*given, {}, False, categorical, date_format)

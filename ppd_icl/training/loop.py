@@ -30,7 +30,11 @@ logger = logging.getLogger("ppd_icl")
 
 
 def untrained(config: configs.Config) -> Model:
-    """The model that training starts from; for `fixed`, the theory's own."""
+    """The model that training starts from; for `fixed`, the theory's own.
+
+    Args:
+      config: from `configure`.
+    """
     return models.init(config.architecture, (config.n_min, config.n_max), config.seed)
 
 
@@ -137,6 +141,9 @@ def train(
       callback: `(step, model, loss)`, after each step, which counts from 1. It may
         return numbers by name for the history, or raise `StopIteration` to end the run.
       tensorboard: also write the history to WORKDIR/tensorboard.
+
+    Returns:
+      A run, with the trained `model` and a `history` that has a row for each step.
 
     Raises:
       DivergenceError: a loss or a gradient is not finite. Nothing from that step

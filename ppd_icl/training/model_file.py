@@ -130,14 +130,20 @@ def from_dict(
 
 
 def save_model(model: Model, path: files.PathLike) -> None:
-    """Writes the model, without its optimiser, as one JSON file."""
+    """Writes the model, without its optimiser, as one JSON file.
+
+    Args:
+      model: from `train`, `untrained` or `load_model`.
+      path: the file to write.
+    """
     files.write_json(path, FORMAT, FORMAT_VERSION, to_dict(model))
 
 
 def load_model(source: files.PathLike, *, allow: naming.Allowed = None) -> Model:
-    """From a training run's workdir, a file of `save_model`, or a shipped name.
+    """Loads a trained model.
 
     Args:
+      source: a run's workdir, a file of `save_model`, or one of `shipped_models()`.
       allow: the only `module:function` names that loading may import and call. By
         default any may, and a warning names each.
     """

@@ -70,7 +70,13 @@ class DenseLayer:
 
 
 def labels(weights: Transformer, d: int, n: int | None = None) -> list[str]:
-    """The name of each of the D coordinates of a token. Wide channels need n rows."""
+    """The name of each of the D coordinates of a token.
+
+    Args:
+      weights: from a construction, or a model's `weights`.
+      d: the number of features.
+      n: the number of rows. It is needed only for wide channels.
+    """
     require(n or not weights.wide, "wide channels have a place for each row; give n")
     names = [f"x[{i}]" for i in range(d)]
     for name in weights.channels:
@@ -150,11 +156,17 @@ def densify(
 def export(
     weights: Transformer, d: int | None = None, n: int | None = None
 ) -> list[DenseLayer]:
-    """Every layer, in the order in which it runs. `ppd_icl.export` adds the head.
+    """Every layer as dense matrices, in the order in which it runs.
 
     Args:
+      weights: from a construction, or a model's `weights`.
       d: the number of features. It is needed only if they share one scale.
       n: the number of rows. It is needed only for wide channels and for spans.
+
+    Returns:
+      For each layer `R`, and `heads` with `K`, `Q`, `V`, `S`, `Gamma`, `c` and `u`.
+      They act on the D coordinates that `labels` names. `ppd_icl.export` adds the bin
+      head.
     """
     d, layers = d or len(weights.scales), []
     require(n or not weights.span, "the layers repeat for each span of rows; give n")

@@ -11,7 +11,11 @@ from ppd_icl.transformer.weights import Output
 
 
 def moments(output: Output) -> Normal:
-    """(μ_L, τ_L), as the readout gives them."""
+    """The mean and the variance that the readout gives for each query, [q].
+
+    Args:
+      output: from `forward`.
+    """
     mean, variance = output.readout["mean"], output.readout["variance"]
     chex.assert_equal_shape([mean, variance])
     chex.assert_type([mean, variance], float)
@@ -19,11 +23,19 @@ def moments(output: Output) -> Normal:
 
 
 def bin_head(distribution: Normal | Mixture, edges: Array) -> bins.Binned:
-    """softmax of ψ·(ξ, ξ²) over the midpoints ξ, for ψ = (μ/τ, −1/(2τ)).
+    """Cuts a distribution into bins, as the transformer's last layer does.
 
-    The square is completed first. That shifts all logits alike, and keeps the
-    ones that matter small however narrow the distribution is. A mixture mixes
-    the probabilities of its parts, each weighted by its mass inside the edges.
+    The probabilities are the softmax of ψ·(ξ, ξ²) over the midpoints ξ, for
+    ψ = (μ/τ, −1/(2τ)). The square is completed first, which keeps the logits that
+    matter small however narrow the distribution is. A mixture mixes the probabilities
+    of its parts, each weighted by its mass inside the edges.
+
+    Args:
+      distribution: of any shape, [...].
+      edges: increasing, in the labels' units, [C + 1].
+
+    Returns:
+      The probabilities, [..., C].
     """
     chex.assert_rank(edges, 1)
     chex.assert_type([1.0 * edges, 1.0 * distribution.mean], float)

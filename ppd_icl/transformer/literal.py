@@ -151,7 +151,17 @@ def _run_all(
 
 @jax.jit
 def forward(weights: w.Transformer, context: Context, queries: Array) -> w.Output:
-    """Runs one sequence for each row of `queries`, [q, d]."""
+    """`ppd_icl.forward`, done slowly: n + 1 tokens a query, and dense matrices.
+
+    Args:
+      weights: from a construction, or a model's `weights`.
+      context: the n observed rows, with d features each.
+      queries: the points to predict at, [q, d].
+
+    Returns:
+      `readout`, a dictionary of arrays [q], with the last `state`. Pass it to
+      `moments`.
+    """
     z, _, steps = _run_all(weights, context, queries)
     n, d = context.x.shape
     picks = dense.selectors(weights, d, n)
@@ -166,7 +176,13 @@ def forward(weights: w.Transformer, context: Context, queries: Array) -> w.Outpu
 
 @jax.jit
 def trace(weights: w.Transformer, context: Context, queries: Array) -> dict[str, Array]:
-    """Each channel before the first layer and after each, as in `shared.trace`."""
+    """Each channel before the first layer and after each, as in `ppd_icl.trace`.
+
+    Args:
+      weights: from a construction, or a model's `weights`.
+      context: the n observed rows, with d features each.
+      queries: the points to predict at, [q, d].
+    """
     w.require_fixed_depth(weights)
     history = _run_all(weights, context, queries)[1]
     return _channels(weights, history.swapaxes(0, 1), queries.shape[1])

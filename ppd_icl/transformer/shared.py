@@ -142,11 +142,18 @@ def forward(
     pattern: Any = None,
     remat: bool = False,
 ) -> w.Output:
-    """Runs the transformer for each row of `queries`, [q, d].
+    """Runs the transformer on one task. Use `vmap` for several.
 
     Args:
-      pattern: the result of `encode`, if it is at hand.
+      weights: from a construction, or a model's `weights`.
+      context: the n observed rows, with d features each.
+      queries: the points to predict at, [q, d].
+      pattern: the context's attention pattern, [n, n], if it is at hand.
       remat: gradients recompute each step, in place of storing its patterns.
+
+    Returns:
+      `readout`, a dictionary of arrays [q], with the last `state`. Pass it to
+      `moments`.
     """
     if weights.is_cached:
         cache = cached.read(weights, context) if pattern is None else pattern
@@ -156,9 +163,16 @@ def forward(
 
 @jax.jit
 def trace(weights: w.Transformer, context: Context, queries: Array) -> dict[str, Array]:
-    """Each channel before the first layer and after each: [layers + 1, q, n + 1].
+    """Runs the transformer, and keeps every channel after every layer.
 
-    A wide channel has one more axis, of length n.
+    Args:
+      weights: from a construction, or a model's `weights`.
+      context: the n observed rows, with d features each.
+      queries: the points to predict at, [q, d].
+
+    Returns:
+      For each channel an array [layers + 1, q, n + 1], with the query as the last
+      token. A wide channel has one more axis, of length n.
     """
     w.require_fixed_depth(weights)
     if weights.is_cached:

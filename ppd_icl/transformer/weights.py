@@ -58,24 +58,29 @@ def project(matrix: Array, x: Array) -> Array:
 
 @struct.dataclass
 class Head:
-    """One term of a layer.
+    """One attention head. It adds this to the channels z of each token j::
+
+        (Γ z_j) ⊙ (S z_j + Σ_i w_ij V z_i) / (c·z_j + Σ_i w_ij u·z_i)
+
+    V, S and Γ are written `{to: {from: weight}}`, and c and u `{from: weight}`. A
+    weight is a number, or has one entry for each step of `repeat`.
 
     Attributes:
-      value: V.
-      skip: S.
+      value: V, what each key contributes.
+      skip: S, what the token itself contributes.
       gate: Γ. A channel with no row has the gate 1.
-      sink: c.
-      mass: u. With neither c nor u the denominator is 1.
+      sink: c, the token's own part of the denominator.
+      mass: u, the keys' part of the denominator. With neither c nor u it is 1.
       scales: the diagonal of K = Q, for w_ij = κ(K x_i, Q x_j). None shares the
         transformer's, and with them one attention pattern.
-      score: a channel, for the linear attention w_ij = z_i[score] in place of κ.
-        Or two channels (a, b), for w_ij = ⟨z_j[a], z_i[b]⟩.
+      score: a channel, for the linear attention w_ij = z_i[score] in place of κ. Or two
+        channels (a, b), for w_ij = ⟨z_j[a], z_i[b]⟩.
       keys: the tokens i that are attended to. While a span of rows is being read,
         `context` is that span, and `earlier` the rows before it. Under `self` each
         token attends only to itself, as the query does under `query`.
-      absolute: the denominator sums |w_ij|, for kernels that change sign.
-      guard: channels (signal, reference). The head adds nothing once the signal
-        is rounding error beside the reference, or its denominator is ≤ 0.
+      absolute: the denominator sums the sizes of w_ij, for kernels that change sign.
+      guard: channels (signal, reference). The head adds nothing once the signal is
+        rounding error beside the reference, or its denominator is ≤ 0.
       root: divide by the square root of the denominator.
       K, Q: full matrices, [r, d], each in place of the diagonal one.
       kernel: its own κ. A sum of kernels is one such head for each term.
@@ -149,7 +154,14 @@ class FeedForward:
 
 @struct.dataclass
 class Layer:
-    """Heads, the rows in which R differs from the identity, and what comes after."""
+    """One layer: z ← Rz plus the heads' outputs, and then any feed-forward sublayer.
+
+    Attributes:
+      heads: they all read the tokens as they were before the layer.
+      residual: the rows in which R differs from the identity. An empty row clears its
+        channel.
+      feed_forward: a token-wise sublayer, or None.
+    """
 
     heads: tuple[Head, ...] = ()
     residual: Matrix = struct.field(default_factory=dict)
@@ -199,7 +211,15 @@ class Block:
 def repeat(
     layers: Sequence[Layer], steps: int = 1, frozen: bool = False, on: Group = "all"
 ) -> Block:
-    """A block from layers whose weights are numbers, or have one entry a step."""
+    """A block that runs these layers several times over.
+
+    Args:
+      layers: their weights are numbers, or have one entry for each step, [steps].
+      steps: how many times.
+      frozen: training leaves the block as it is.
+      on: the tokens that it updates: `all`; or, in cached weights, `context`, `earlier`
+        or `query`.
+    """
 
     def spread(path: tuple[Any, ...], weight: Any) -> Array:
         weight = jnp.asarray(weight, float)
@@ -218,8 +238,9 @@ class Transformer:
     """Blocks of layers, and a linear readout of the query token.
 
     Attributes:
+      blocks: from `repeat`, in the order in which they run.
       readout: rows named `mean` and `variance`, and any others.
-      scales: the feature scales of every head that has none of its own.
+      scales: 1/ℓ, [d], for every head that has no scales of its own.
       kernel: κ.
       channels: the order of the channels in dense matrices and pictures.
       wide: the channels that hold n numbers. Only cached weights have any.
