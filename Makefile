@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow dist
+.PHONY: demo test test-slow docs notebooks dist
 
 demo: .venv/.base
 	mkdir -p out
@@ -17,6 +17,15 @@ test: .venv/.dev
 test-slow: .venv/.dev
 	$(BIN)/pytest -q -n 2 -m slow
 
+# Any broken link, or any docstring that does not parse, is an error.
+docs: .venv/.docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . out/manual
+	@echo "The manual starts at out/manual/docs/index.html."
+
+# Runs the notebooks, and stores their outputs in them.
+notebooks: .venv/.dev
+	$(BIN)/jupyter execute --inplace --NotebookClient.record_timing=False notebooks/*.ipynb
+
 dist: .venv/.dev
 	$(BIN)/python -m build
 
@@ -29,4 +38,8 @@ $(BIN)/python:
 
 .venv/.dev: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@ .venv/.base
+
+.venv/.docs: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[docs]'
 	touch $@ .venv/.base

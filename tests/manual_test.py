@@ -1,10 +1,14 @@
 """The manual's examples run, and what it points at exists."""
 
+import ast
+import inspect
 import os
+import pkgutil
 import re
 import shutil
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import nbformat
@@ -12,7 +16,11 @@ import pytest
 from nbclient import NotebookClient
 from support import ROOT, finish, start
 
+import ppd_icl
+from ppd_icl import bounds
+
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
 def blocks(page, language):
@@ -48,15 +56,29 @@ def test_shell_examples(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+def pictures(notebook):
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    return sum("image/png" in output.get("data", {}) for output in outputs)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=name)
+def test_notebooks_hold_their_outputs_and_stay_small(path):
+    notebook = nbformat.read(path, 4)
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in code] == list(range(1, len(code) + 1))
+    assert pictures(notebook) >= 2 and path.stat().st_size < 600_000
+    # A warning would show a path on the author's machine.
+    assert all(out.get("name") != "stderr" for cell in code for out in cell.outputs)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=name)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=name)
 def test_notebooks_run_and_draw(path, tmp_path):
     notebook = nbformat.read(path, 4)
     NotebookClient(
         notebook, timeout=900, resources={"metadata": {"path": tmp_path}}
     ).execute()
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert sum("image/png" in output.get("data", {}) for output in outputs) >= 2
+    assert pictures(notebook) == pictures(nbformat.read(path, 4))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
@@ -73,3 +95,32 @@ def test_the_map_from_equations_names_real_functions_and_tests():
     for file, functions in re.findall(r"`([\w/]+\.py)`: ([^;|]+)", page):
         for function in re.findall(r"\w+", functions):
             assert f"def {function}(" in (ROOT / "ppd_icl" / file).read_text()
+
+
+def referenced():
+    """The dotted name of all that the reference shows."""
+    page = (ROOT / "docs/reference.rst").read_text()
+    for path, members in re.findall(r":: ([\w.]+)\n(?: +:members: (.*))?", page):
+        yield from (path, *(f"{path}.{m}" for m in re.findall(r"\w+", members)))
+    for member, value in vars(bounds).items():
+        if getattr(value, "__module__", "") == bounds.__name__ and member[0] != "_":
+            yield f"ppd_icl.bounds.{member}"
+
+
+def test_the_reference_has_every_public_name():
+    assert {f"ppd_icl.{name}" for name in ppd_icl.__all__} <= set(referenced())
+
+
+def test_each_docstring_in_the_reference_gives_every_argument():
+    for path in referenced():
+        value = pkgutil.resolve_name(path)
+        source = inspect.getsource(getattr(value, "fget", value))
+        tree = ast.parse(textwrap.dedent(source))
+        node = tree if inspect.ismodule(value) else tree.body[0]
+        assert (text := ast.get_docstring(node)), path
+        if isinstance(node, ast.FunctionDef):
+            names = {a.arg for a in ast.walk(node.args) if isinstance(a, ast.arg)}
+        else:
+            names = {n.target.id for n in node.body if isinstance(n, ast.AnnAssign)}
+        given = ", ".join(re.findall(r"^  ([\w, ]+):", text, re.MULTILINE)).split(", ")
+        assert names - {"self", "cls"} <= set(given), path
