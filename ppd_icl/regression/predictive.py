@@ -60,7 +60,7 @@ class Predictive:
       distribution: of y, or of log y if `log`.
       log: whether the model has the log transform.
       answered: False where there is no answer, and every summary is NaN.
-      error: a bound on `mean`'s error in sd, and on the relative error of `sd`².
+      error: a bound on `mean`'s error in sd, and on the variance's relative error.
       certified: the error is within tolerance, and any bins hold the distribution.
       depth: kernel-attention layers used; 0 for the closed form.
       layers: all layers used.
