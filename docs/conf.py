@@ -7,7 +7,7 @@ root_doc = "docs/index"
 include_patterns = ["*.md", "docs/*.md", "docs/*.rst", "notebooks/*.ipynb"]
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 
-myst_enable_extensions = ["dollarmath"]
+myst_enable_extensions = ["dollarmath", "html_image"]
 myst_heading_anchors = 3
 nb_execution_mode = "off"  # The notebooks hold their outputs, and the tests run them.
 
