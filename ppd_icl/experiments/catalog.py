@@ -65,7 +65,7 @@ FIGURE_2_PRIORS: dict[str, dict[str, Any]] = {
 
 
 def figure_2(preset: Preset) -> list[Sweep]:
-    # The KL loss does not see the bins, so one model serves every C.
+    # The bins only cut up a normal, so one model can serve every C.
     groups = [(c,) for c in BINS] if preset.training == "paper" else [BINS]
     sweeps = []
     for prior, kind, depth, counts in itertools.product(
