@@ -62,7 +62,7 @@ def declare(**facts: Any) -> Callable[[Declared], Declared]:
       trainable: False if its gradients cannot be trusted.
       start: `(gp, depth, per_layer) -> {keyword: array}`, the arguments that training
         moves. `per_layer` says that each layer may have feature scales of its own. If
-        it also takes `nu`, the `robust` preset passes that for deep models.
+        it also takes `gentle`, the `robust` preset passes True, for smaller steps.
       tuned: the function that takes those arguments, if not the construction itself.
       stable_step: it diverges once `step` times A's top eigenvalue reaches this.
       float32_depth: beyond this depth it needs float64.

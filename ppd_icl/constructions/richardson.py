@@ -35,10 +35,16 @@ def attention_kernel(gp: GP, softmax: bool, scales: Any) -> tuple[kernels.Kernel
     return kernels.exponential, gp.amplitude**2 * jnp.exp(-jnp.mean(scales**2, -1))
 
 
-def _start(gp: GP, depth: int, per_layer: bool, nu: float = 1.0) -> dict[str, Any]:
-    """The ν schedule, except where rising scales did better on validation."""
+def _start(gp: GP, depth: int, per_layer: bool, gentle: bool = False) -> dict[str, Any]:
+    """The ν schedule, except where rising scales did better on validation.
+
+    The schedule's largest step grows like L², and amplifies any change in the inputs'
+    density. So a `gentle` start uses rising scales more often, and a larger ν if deep.
+    """
+    nu = 3.0 if gentle and depth > 16 else 1.0
     step, scales = schedules.nu_steps(depth - 1, nu), np.ones(depth - 1)
-    is_shallow = depth <= (8 if len(gp.lengthscale) <= 4 else 4)
+    few_features = len(gp.lengthscale) <= (8 if gentle else 4)
+    is_shallow = depth <= (8 if few_features else 4)
     if per_layer and is_shallow and gp.kernel is not kernels.linear:
         step, scales = np.ones(depth - 1), np.linspace(1, 2, depth - 1)
     start = {"step": step, "skip_step": step, "noise": gp.noise}

@@ -42,8 +42,11 @@ def _finish(model: "Model", weights: Transformer) -> Finish | None:
     params = model.params.get("head", {})
     if not _has_free_readout(model, weights):
         return Finish(params=params) if params else weights.finish
-    share, sharpness = (1, 10.0) if model.architecture.head == "bounded" else (0.5, 2.0)
-    return Finish(share * model.gp.noise**2, sharpness, params)
+    if model.architecture.head != "bounded":
+        return Finish(0.5 * model.gp.noise**2, 2.0, params)
+    # On denser inputs the readout runs low, and a sharp floor would hold τ at σ².
+    sharpness = 1.5 if model.architecture.start == "robust" else 10.0
+    return Finish(model.gp.noise**2, sharpness, params)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

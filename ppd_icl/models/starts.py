@@ -28,11 +28,8 @@ def arguments(architecture: Architecture, gp: GP, n_max: int) -> dict[str, Any]:
     if not (construction and construction.start):
         return {}
     per_layer = architecture.parameterization == "learnable"
-    # The largest step grows like L², and amplifies any change in the inputs' density.
-    # A larger ν shrinks it.
-    is_gentle = architecture.start == "robust" and architecture.depth > 16
-    takes_nu = "nu" in inspect.signature(construction.start).parameters
-    options = {"nu": 3.0} if is_gentle and takes_nu else {}
+    has_gentle = "gentle" in inspect.signature(construction.start).parameters
+    options = {"gentle": True} if has_gentle and architecture.start == "robust" else {}
     start = construction.start(gp, architecture.depth, per_layer, **options)
     changes: dict[str, Any] = {}
     if architecture.start == "paper" and not architecture.is_fixed:

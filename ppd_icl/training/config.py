@@ -128,7 +128,7 @@ def _preset(
     if not architecture.tasks.has_closed_form:  # Sampled labels are noisy.
         return "sampled_bin", steps, 4, 64, rate
     if preset == "robust":
-        return "tv", steps, 4, 30, rate
+        return "tv", steps, 8 if architecture.depth <= 4 else 4, 30, rate
     return "kl" if family.is_normal else "exact_bins", steps, 4, 30, rate
 
 

@@ -57,10 +57,12 @@ def start(config: Config, model: Model) -> TrainState:
 
 @functools.lru_cache(maxsize=4)
 def learning_rates(config: Config) -> np.ndarray:
-    """5% warm-up, then cosine decay to 10%."""
+    """5% warm-up, then cosine decay to 10%, or to 0 for a shallow `robust` model."""
     peak, warmup = config.learning_rate, config.steps // 20
+    # Its peak is high, and a tenth of that leaves the last batches' noise in the model.
+    settles = config.architecture.start == "robust" and config.architecture.depth <= 8
     schedule = optax.warmup_cosine_decay_schedule(
-        peak / (warmup + 1), peak, warmup, config.steps, peak / 10
+        peak / (warmup + 1), peak, warmup, config.steps, 0.0 if settles else peak / 10
     )
     return np.asarray(jax.jit(schedule)(np.arange(config.steps)))
 

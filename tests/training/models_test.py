@@ -170,12 +170,32 @@ def test_only_the_robust_preset_holds_the_sink_at_the_true_noise(preset, is_held
     assert np.allclose(head.sink["one"], 0.2**2) == is_held
 
 
-def test_a_deep_robust_model_starts_from_smaller_steps():
+@pytest.mark.parametrize(("d", "depth"), [(2, 32), (8, 8)])
+def test_a_robust_model_starts_from_smaller_steps(d, depth):
     fast, robust = (
-        untrained(configure(preset, d=2, depth=32)).constants["start"]["step"].max()
+        untrained(configure(preset, d=d, depth=depth)).constants["start"]["step"].max()
         for preset in ("fast", "robust")
     )
     assert robust < fast / 2
+
+
+@pytest.mark.parametrize(
+    ("preset", "depth", "share"),
+    [("robust", 8, 0), ("robust", 16, 0.1), ("fast", 8, 0.1)],
+)
+def test_only_a_shallow_robust_run_ends_at_rest(preset, depth, share):
+    rates = step.learning_rates(configure(preset, depth=depth))
+    assert rates[-1] / rates.max() == pytest.approx(share, abs=1e-3)
+
+
+def test_a_robust_bounded_head_nears_its_floor_more_slowly():
+    low = ppd_icl.Normal(np.zeros(2), np.array([-1, 0.04]))
+    fast, robust = (
+        untrained(configure(preset, **SMALL, head="bounded")).weights.finish(low)
+        for preset in ("fast", "robust")
+    )
+    np.testing.assert_allclose([fast.variance[0], robust.variance[0]], 0.04, rtol=1e-5)
+    assert robust.variance[1] > 1.3 * fast.variance[1]
 
 
 @pytest.mark.parametrize(("law", "median"), [("uniform", 288), ("log_uniform", 181)])
