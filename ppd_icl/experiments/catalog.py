@@ -207,7 +207,11 @@ def tables(preset: Preset) -> list[Sweep]:
             config = preset.config(d=16, depth=depth, n_max=narrow, **{setting: value})
             name = f"rbf-d16-L{depth}-n{narrow}-{setting}{value}"
             sweeps.append(preset.sweep(name, NORMALISED, config, n))
-        config = preset.config(prior="mixture", d=16, depth=depth, n_max=wide)
+        # One head cannot fit every setting, and TV would give up the wide ones' tails.
+        loss = None if preset.training == "paper" else "kl"
+        config = preset.config(
+            prior="mixture", d=16, depth=depth, n_max=wide, loss=loss
+        )
         sweeps.append(
             preset.sweep(f"mixture-d16-L{depth}-n{wide}", NORMALISED, config, n)
         )
