@@ -15,7 +15,9 @@ default_role = "literal"
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
-napoleon_use_ivar = True
+# As with arguments, several attributes may share one description.
+napoleon_custom_sections = [("Attributes", "params_style")]
+strip_signature_backslash = True  # It keeps the underscore of `noise_`.
 napoleon_use_rtype = False
 toc_object_entries_show_parents = "hide"
 

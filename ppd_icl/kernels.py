@@ -219,7 +219,7 @@ class GP:
 
     @property
     def scales(self) -> Array:
-        """1/ℓ: the diagonal of the attention's K and Q."""
+        """1/ℓ, the diagonal of the attention's K and Q."""
         return 1 / jnp.atleast_1d(jnp.asarray(self.lengthscale))
 
     def covariance(self, x: Array, y: Array) -> Array:

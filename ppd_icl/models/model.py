@@ -56,7 +56,7 @@ class Model:
 
     @property
     def weights(self) -> Transformer:
-        """All of the model up to its bins: `forward` on these gives its moments."""
+        """All of the model up to its bins. `forward` on these gives its moments."""
         return self.architecture.family.weights(self)
 
     def layer_counts(self) -> tuple[Any, Any]:

@@ -284,7 +284,7 @@ class Transformer:
 
     @property
     def depth(self) -> int:
-        """The paper's L: layers with kernel attention, first and readout included."""
+        """The paper's L, the layers with kernel attention, first and readout too."""
         return self.counts_after()[0]
 
     @property
