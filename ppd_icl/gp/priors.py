@@ -325,14 +325,19 @@ class TaskDistribution:
         )
 
 
-@functools.cache
 def _survey(tasks: TaskDistribution) -> tuple[GP, np.ndarray]:
     """Many draws of the hyperparameters, and of the prior variance of y."""
+    return _survey_in(jnp.result_type(float), tasks)
+
+
+@functools.cache
+def _survey_in(dtype: Any, tasks: TaskDistribution) -> tuple[GP, np.ndarray]:
+    """The draws depend on JAX's precision, so that is part of the cache's key."""
 
     def draw(seed: Array, z: Array) -> tuple[GP, Array]:
         gp = tasks.draw_gp(jax.random.key(seed))
         return gp, gp.variance(tasks.to_inputs(z))
 
-    z = np.random.default_rng(0).standard_normal((1023, 32, tasks.d))
+    z = np.random.default_rng(0).standard_normal((1023, 32, tasks.d)).astype(dtype)
     with jax.core.eval_context():  # Numbers, even when called under `jit`.
         return jax.device_get(jax.jit(jax.vmap(draw))(np.arange(len(z)), z))

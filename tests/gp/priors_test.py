@@ -90,3 +90,11 @@ def test_one_seed_gives_each_purpose_its_own_stream():
 def test_bad_settings_are_refused(bad):
     with pytest.raises(InputError):
         TaskDistribution(**bad)
+
+
+def test_a_call_in_float64_does_not_change_a_later_one_in_float32():
+    tasks = TaskDistribution("rbf", 2, noise=0.123)  # No other test has surveyed it.
+    with jax.enable_x64(True):
+        chex.assert_type(tasks.typical_gp().noise, np.float64)
+    chex.assert_type(tasks.typical_gp().noise, np.float32)
+    assert tasks.typical_gp().noise == np.float32(0.123)
