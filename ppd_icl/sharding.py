@@ -1,10 +1,11 @@
 """A mesh with one axis, over which tasks or queries are split."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from ppd_icl.errors import InputError, require
 
 AXIS = "tasks"
+_T = TypeVar("_T")
 
 
 def mesh(devices: Sequence[Any] | None = None) -> Mesh:
@@ -54,6 +56,18 @@ def working(dtype: Any, over: Mesh) -> Iterator[None]:
 
 def float64_on_host() -> contextlib.AbstractContextManager[None]:
     return working(np.float64, host())
+
+
+def cache_by_precision(
+    maxsize: int | None,
+) -> Callable[[Callable[[Any], _T]], Callable[[Any], _T]]:
+    """`lru_cache` for numbers from JAX, which depend on the precision in force."""
+
+    def decorate(f: Callable[[Any], _T]) -> Callable[[Any], _T]:
+        cached = functools.lru_cache(maxsize)(lambda dtype, x: f(x))
+        return functools.wraps(f)(lambda x: cached(jnp.result_type(float), x))
+
+    return decorate
 
 
 def whole(over: Mesh) -> NamedSharding:

@@ -5,7 +5,6 @@ draw the hyperparameters of each task. Any other prior is a simulator of whole t
 """
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +15,7 @@ import numpy as np
 from jax import Array
 from scipy import optimize, special
 
-from ppd_icl import kernels, likelihoods, naming
+from ppd_icl import kernels, likelihoods, naming, sharding
 from ppd_icl.errors import require, require_choice
 from ppd_icl.gp import exact, simulators
 from ppd_icl.kernels import GP
@@ -325,19 +324,14 @@ class TaskDistribution:
         )
 
 
+@sharding.cache_by_precision(maxsize=None)
 def _survey(tasks: TaskDistribution) -> tuple[GP, np.ndarray]:
     """Many draws of the hyperparameters, and of the prior variance of y."""
-    return _survey_in(jnp.result_type(float), tasks)
-
-
-@functools.cache
-def _survey_in(dtype: Any, tasks: TaskDistribution) -> tuple[GP, np.ndarray]:
-    """The draws depend on JAX's precision, so that is part of the cache's key."""
 
     def draw(seed: Array, z: Array) -> tuple[GP, Array]:
         gp = tasks.draw_gp(jax.random.key(seed))
         return gp, gp.variance(tasks.to_inputs(z))
 
-    z = np.random.default_rng(0).standard_normal((1023, 32, tasks.d)).astype(dtype)
+    z = np.random.default_rng(0).standard_normal((1023, 32, tasks.d))
     with jax.core.eval_context():  # Numbers, even when called under `jit`.
         return jax.device_get(jax.jit(jax.vmap(draw))(np.arange(len(z)), z))

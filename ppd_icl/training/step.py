@@ -55,7 +55,7 @@ def start(config: Config, model: Model) -> TrainState:
     return TrainState(model, (config.optimizer or _DEFAULT).init(model.params))
 
 
-@functools.lru_cache(maxsize=4)
+@sharding.cache_by_precision(maxsize=4)
 def learning_rates(config: Config) -> np.ndarray:
     """5% warm-up, then cosine decay to 10%, or to 0 for a shallow `robust` model."""
     peak, warmup = config.learning_rate, config.steps // 20

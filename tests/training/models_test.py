@@ -188,6 +188,13 @@ def test_only_a_shallow_robust_run_ends_at_rest(preset, depth, share):
     assert rates[-1] / rates.max() == pytest.approx(share, abs=1e-3)
 
 
+def test_a_schedule_in_float64_does_not_change_a_later_one_in_float32():
+    config = configure("fast", steps=123)  # No other test has asked for it.
+    with jax.enable_x64(True):
+        assert step.learning_rates(config).dtype == np.float64
+    assert step.learning_rates(config).dtype == np.float32
+
+
 def test_a_robust_bounded_head_nears_its_floor_more_slowly():
     low = ppd_icl.Normal(np.zeros(2), np.array([-1, 0.04]))
     fast, robust = (
