@@ -1,7 +1,9 @@
 PYTHON ?= python3
+NEWEST ?= python3.13
 BIN := .venv/bin
+QUICK := pytest -q -n 2 --dist=loadfile -m "not slow"
 
-.PHONY: demo test test-slow docs notebooks dist
+.PHONY: demo test test-newest test-slow docs notebooks dist
 
 demo: .venv/.base
 	mkdir -p out
@@ -11,10 +13,16 @@ test: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy ppd_icl launch
-	$(BIN)/pytest -q -n 2 --dist=loadfile -m "not slow"
+	$(BIN)/$(QUICK)
+
+# Newer Pythons get newer releases of JAX, so the quick tests run on those too.
+test-newest:
+	$(NEWEST) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install --quiet --upgrade --upgrade-strategy=eager --editable '.[dev]'
+	.venv-newest/bin/$(QUICK)
 
 # The notebooks, the manual's examples, the longer measurements, and the built package.
-test-slow: .venv/.dev
+test-slow: .venv/.dev .venv/.llama
 	$(BIN)/pytest -q -n 2 -m slow
 
 # Any broken link, or any docstring that does not parse, is an error.
@@ -38,6 +46,11 @@ $(BIN)/python:
 
 .venv/.dev: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@ .venv/.base
+
+# One slow test runs the compiled weights in Hugging Face's code.
+.venv/.llama: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[llama]' torch==2.13.0
 	touch $@ .venv/.base
 
 .venv/.docs: setup.cfg | $(BIN)/python

@@ -11,16 +11,18 @@ import os
 import sys
 import tempfile
 
-from ppd_icl import files
 from ppd_icl.launch import cli
+from ppd_icl.support import files
 
 
 @dataclasses.dataclass(frozen=True)
 class Flags(cli.OutputFlags):
     suite: list[str] = cli.flag(
         "predict,train,scale,accuracy",
-        "The suites to run. There are three more: classes, large (neighbours), and "
-        "certificate, which searches for false certificates.",
+        "The suites to run. There are six more: fit; classes; large (neighbours); "
+        "uci (the adaptive estimator); "
+        "accelerator (up to 40,000 rows, beside a Cholesky solve); and certificate, "
+        "which searches for false certificates.",
     )
     heaton_dir: str | None = cli.flag(
         None, "For large: the folder with the satellite table."
@@ -29,6 +31,10 @@ class Flags(cli.OutputFlags):
         None, "For large and accuracy: the folder with the Walker Lake data."
     )
     jura_dir: str | None = cli.flag(None, "For accuracy: the folder with jura.csv.")
+    uci_dir: str | None = cli.flag(None, "For uci: the folder with its nine tables.")
+    workdir: str | None = cli.flag(
+        None, "For uci: a folder that keeps each finished split, so a run can go on."
+    )
 
 
 def command(flags: Flags) -> None:
@@ -39,9 +45,8 @@ def command(flags: Flags) -> None:
         from ppd_icl.experiments.benchmark import suites
         from ppd_icl.tables import writing
 
-        table = suites.run(
-            flags.suite, flags.heaton_dir, flags.walker_dir, flags.jura_dir
-        )
+        folders = flags.heaton_dir, flags.walker_dir, flags.jura_dir, flags.uci_dir
+        table = suites.run(flags.suite, *folders, flags.workdir)
         writing.write(table, flags.output)
 
 

@@ -1,11 +1,14 @@
 """What every command shares: flag parsing, help, and one-line errors."""
 
 import atexit
+import contextlib
 import dataclasses
 import gc
+import glob
 import io
 import logging
 import os
+import re
 import sys
 import types
 import typing
@@ -17,6 +20,10 @@ from typing import Any
 from absl import flags
 
 from ppd_icl.errors import DivergenceError, InputError, require
+from ppd_icl.support import signals
+
+# The compilation cache is cut back to this many bytes at the start of each command.
+CACHE_BYTES = 2**29
 
 _PARSERS: dict[Any, Any] = {
     str: flags.ArgumentParser(),
@@ -108,6 +115,29 @@ def _help(description: str, values: flags.FlagValues) -> str:
     return "\n".join(lines)
 
 
+def _trim(folder: Path) -> None:
+    """The oldest go first. JAX's own limit reads the whole folder at every write."""
+    with contextlib.suppress(OSError):  # Another command may be at it too.
+        entries, total = {path: path.stat() for path in folder.glob("*-cache")}, 0
+        for path in sorted(entries, key=lambda path: -entries[path].st_mtime):
+            total += entries[path].st_size
+            if total > CACHE_BYTES:
+                path.unlink()
+
+
+def _forget_damaged(message: str) -> bool:
+    """JAX never rewrites an entry that a kill cut short, and would warn each time."""
+    found = re.match(
+        r"Error reading persistent compilation cache entry for '(.+?)'", message
+    )
+    if found:
+        folder = Path(os.environ.get("JAX_COMPILATION_CACHE_DIR", ""))
+        for path in folder.glob(f"{glob.escape(found[1])}-*-cache"):
+            with contextlib.suppress(OSError):
+                path.unlink()
+    return bool(found)
+
+
 def _use_compilation_cache() -> None:
     """Set before JAX is imported, and inherited by worker processes."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -118,6 +148,7 @@ def _use_compilation_cache() -> None:
         except OSError:
             return  # A read-only home costs time, and nothing else.
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+        _trim(folder)
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
@@ -137,7 +168,9 @@ def run(
     arguments: Sequence[str] | None = None,
 ) -> int:
     """Runs a command on the `Flags` that it is annotated with; returns its status."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:  # The process is the command's own.
+        with signals.ending_the_process():
+            return run(description, command, sys.argv[1:])
     group = command.__annotations__["flags"]
     values = _define(group)
     if {"--help", "-h"} & set(arguments):
@@ -153,7 +186,7 @@ def run(
     logger.addHandler(handler)
 
     def show_once(message: Warning | str, *details: Any, **more: Any) -> None:
-        if str(message) not in seen:
+        if not (str(message) in seen or _forget_damaged(str(message))):
             seen.add(str(message))
             _say(f"warning: {message}")
 
@@ -185,6 +218,8 @@ def run(
         _say("error: the memory ran out; use fewer rows, queries or tasks at a time")
         return 1
     except KeyboardInterrupt:
+        if signals.was_received():
+            raise
         _say("interrupted")
         return 130
     finally:

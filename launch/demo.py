@@ -6,8 +6,8 @@ ppd-icl demo --plot=sacramento.png
 import dataclasses
 import sys
 
-from ppd_icl import files
 from ppd_icl.launch import cli
+from ppd_icl.support import files
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,9 +9,9 @@ Writes a row for each n and metric, with its standard error over contexts.
 import dataclasses
 import sys
 
-from ppd_icl import files
 from ppd_icl.errors import require, warn
 from ppd_icl.launch import cli, model_flags
+from ppd_icl.support import files
 
 _SHIFTS = {"prior", "inputs", "kernel", "lengthscale", "amplitude", "noise"}
 _SHIFTS |= {"likelihood", "df", "detection_limit"}
@@ -33,6 +33,7 @@ class Flags(cli.OutputFlags, cli.AllowFlags, model_flags.ModelFlags):
         "Take the truth from MCMC, with this many draws in each of four chains. It "
         "gives a TV where there is no closed form.",
     )
+    baseline: bool = cli.flag(False, "Also score a GP that is fitted to each task.")
 
 
 def command(flags: Flags) -> None:
@@ -59,7 +60,7 @@ def command(flags: Flags) -> None:
         settings |= {"n_min": min(flags.n), "n_max": max(flags.n)}
         model, prior = untrained(configure(parameterization="fixed", **settings)), None
     sample = flags.n, flags.contexts, flags.queries, flags.seed
-    table = evaluate(model, *sample, oracle=flags.oracle, prior=prior)
+    table = evaluate(model, *sample, None, flags.oracle, prior, flags.baseline)
     for row in table.query("metric == 'invalid' and value > 0").itertuples():
         warn(
             f"at n = {row.n}, {row.value:.1%} of the answers diverged or have a "

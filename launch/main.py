@@ -6,8 +6,18 @@ from collections.abc import Sequence
 
 from ppd_icl import __version__
 from ppd_icl.launch import cli
+from ppd_icl.support import signals
 
-COMMANDS = "demo", "predict", "validate", "train", "evaluate", "reproduce", "benchmark"
+COMMANDS = (
+    "demo",
+    "predict",
+    "validate",
+    "compile",
+    "train",
+    "evaluate",
+    "reproduce",
+    "benchmark",
+)
 
 
 def _usage() -> str:
@@ -19,7 +29,10 @@ def _usage() -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if arguments is None:  # The process is the command's own.
+        with signals.ending_the_process():
+            return main(sys.argv[1:])
+    name, *rest = arguments or ["--help"]
     if name in ("--help", "-h", "help", "--version"):
         print(__version__ if name == "--version" else _usage())
         return 0

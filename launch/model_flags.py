@@ -21,7 +21,8 @@ class ModelFlags(cli.Flags):
     amplitude: float | None = cli.flag(None, "Replaces the prior's.")
     noise: float | None = cli.flag(None, "Replaces the prior's noise sd.")
     likelihood: str = cli.flag(
-        "normal", "normal, bernoulli, poisson, student_t, or module:name."
+        "normal",
+        "normal, bernoulli, poisson, negative_binomial, student_t, or module:name.",
     )
     df: float | None = cli.flag(None, "Student-t's degrees of freedom. By default 4.")
     detection_limit: float | None = cli.flag(

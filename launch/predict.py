@@ -2,20 +2,24 @@
 
   ppd-icl predict --data=homes.csv --target=price --grid=100 --plot=map.png
   ppd-icl predict --data=homes.csv --target=price --queries=new.csv --output=out.csv
+  ppd-icl predict --data=homes.csv --target=price --queries=new.csv --adaptive
 
 Writes the query's columns, mean, sd (noise included), the quantiles, and whether
 the answer is certified to be within --tolerance of the exact GP's. With neighbours or
 another likelihood, that column says whether the solver converged. Fitted values, depth
 and warnings go to standard error. A target such as <0.2 is read as censored.
+With --target=a,b each result is named for its target, as in a_mean.
+--adaptive suits most real tables better, and certifies nothing.
 """
 
 import dataclasses
 import logging
 import sys
+from typing import Any
 
-from ppd_icl import files
 from ppd_icl.errors import require
 from ppd_icl.launch import cli, table_flags
+from ppd_icl.support import files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Flags(
     )
     plot: str | None = cli.flag(
         None,
-        "A .png, .pdf or .svg to write: a band, maps, or predicted against observed.",
+        "A .png, .pdf or .svg to write: a band, maps, or each feature's effect.",
     )
     quantiles: tuple[float, ...] = cli.flag(
         "0.05,0.5,0.95", "Levels of the quantile columns."
@@ -41,7 +45,7 @@ class Flags(
     draws: int | None = cli.flag(
         None, "Add this many columns, each a joint draw of all the queries."
     )
-    seed: int = cli.flag(0, "Of the draws.")
+    seed: int = cli.flag(0, "Of the draws, and of --adaptive's fit.")
     probabilities: str | None = cli.flag(
         None, "CSV file for each query's bin probabilities. Needs --bins."
     )
@@ -49,6 +53,16 @@ class Flags(
     model: str | None = cli.flag(
         None, "A file of --save, to use in place of --data and --target."
     )
+
+
+def _loaded(flags: Flags, path: str) -> Any:
+    """The file says which estimator it holds."""
+    from ppd_icl import AdaptiveRegressor, PPDRegressor
+    from ppd_icl.estimators import adaptive_file
+
+    if flags.adaptive or files.holds(path, adaptive_file.FORMAT):
+        return AdaptiveRegressor.load(path, **flags.adaptive_arguments())
+    return PPDRegressor.load(path, allow=flags.allow, **flags.arguments(flags.allow))
 
 
 def command(flags: Flags) -> None:
@@ -67,32 +81,35 @@ def command(flags: Flags) -> None:
     files.check_outputs(
         outputs, [flags.data, flags.queries, flags.model, flags.checkpoint]
     )
-    from ppd_icl import PPDRegressor
-    from ppd_icl.regression import describing, reports
-    from ppd_icl.regression.features import Features
+    from ppd_icl.estimators import log, observed, picture, reports
     from ppd_icl.tables.queries import Grid, QueryFile
-    from ppd_icl.tables.schema import Schema
+    from ppd_icl.tables.schema import Features, Schema
 
     written = flags.output, flags.probabilities, flags.plot
     columns = flags.quantiles, flags.exceeds or (), flags.draws
     request = reports.Request(*written, *columns, flags.seed)
-    arguments = flags.arguments(flags.allow)
     if flags.model:
-        estimator = PPDRegressor.load(flags.model, allow=flags.allow, **arguments)
+        estimator = _loaded(flags, flags.model)
         X, y = estimator.training_table()
         named, features = estimator.column_names_, estimator.features_
     else:
-        estimator = PPDRegressor(**arguments)
+        estimator = flags.estimator(flags.allow, flags.seed)
         X, y, keywords = flags.read(estimator)
+        if flags.adaptive:
+            observed.refuse_for_adaptive(keywords)
         named = {key: column.name for key, column in keywords.items()}
-        features = Features.of(X.shape[1], X.columns, Schema.of(X), estimator.lonlat)
+        features = Features.of(X.shape[1], X.columns, Schema.of(X), flags.lonlat)
+    require(
+        y.ndim == 1 or not flags.plot,
+        "--plot draws one target; leave it out, or give one --target",
+    )
     queries: Grid | QueryFile
     if flags.queries is None:
         queries = Grid(
             X, flags.grid or 0, features.schema, (features.lonlat or [None])[0]
         )
     else:
-        is_compared = flags.plot and not describing.is_drawn_in_place(features)
+        is_compared = flags.plot and not picture.is_drawn_in_place(features)
         target = str(y.name) if is_compared else None
         optional = {key: name for key, name in named.items() if key != "censored"}
         dialect = (
@@ -110,7 +127,7 @@ def command(flags: Flags) -> None:
     request.check(estimator, queries)
     if not flags.model:
         estimator.fit(X, y, **keywords)
-    describing.describe_fit(estimator)
+    log.describe_fit(estimator)
     reports.write_predictions(estimator, queries, request, progress=True)
     if flags.save:
         estimator.save(flags.save)

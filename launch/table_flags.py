@@ -3,14 +3,18 @@
 import dataclasses
 from typing import Any, Literal
 
-from ppd_icl.errors import InputError
+from ppd_icl.errors import InputError, require
 from ppd_icl.launch import cli
+
+_COLUMNS = {"noise_column", "exposure_column"}
 
 
 @dataclasses.dataclass(frozen=True)
 class DataFlags(cli.Flags):
     data: str | None = cli.flag(None, "CSV file with the observed rows.")
-    target: str | None = cli.flag(None, "The column to predict.")
+    target: str | None = cli.flag(
+        None, "The column to predict; or several, such as a,b, which share one kernel."
+    )
     features: list[str] | None = cli.flag(
         None,
         "Columns to predict from. By default all that hold numbers which vary, but no"
@@ -44,7 +48,7 @@ class DataFlags(cli.Flags):
             raise InputError(
                 "the data and the target are needed; give --data=FILE --target=COLUMN"
             )
-        from ppd_icl import read_observations
+        from ppd_icl import AdaptiveRegressor, read_observations
 
         return read_observations(
             self.data,
@@ -57,12 +61,19 @@ class DataFlags(cli.Flags):
             **more,
             noise_column=self.noise_column,
             exposure_column=self.exposure_column,
+            adaptive=isinstance(estimator, AdaptiveRegressor),
             classes=estimator._options().likelihood.labels.is_binary,
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class EstimatorFlags(cli.Flags):
+    adaptive: bool = cli.flag(
+        False,
+        "Let the spread, the skew and the tails follow the table, in place of one "
+        "plain GP. It takes missing cells, and uses dates and text with few levels. Of "
+        "the GP's flags it takes only --neighbors, --bins and --bin_range.",
+    )
     kernel: str = cli.flag(
         "rbf",
         "rbf, matern12, matern32, matern52, linear, periodic or module:function; or "
@@ -85,8 +96,9 @@ class EstimatorFlags(cli.Flags):
     )
     noise: float | None = cli.flag(
         None,
-        "The noise's sd, or Student-t's scale, in the target's units. Fitted if left "
-        "out. It may be 0 beside --noise_column.",
+        "The noise's sd, or Student-t's scale, in the target's units. For the negative "
+        "binomial, 1/√size. Fitted if left out. 0 is held at 1e-4 amplitudes, unless "
+        "each row has an error bar.",
     )
     prior_mean: float | Literal["estimated"] | None = cli.flag(
         None,
@@ -95,8 +107,8 @@ class EstimatorFlags(cli.Flags):
     )
     likelihood: str = cli.flag(
         "normal",
-        "normal, bernoulli (two classes), poisson (counts), student_t (outliers), or "
-        "module:name.",
+        "normal, bernoulli (two classes), poisson or negative_binomial (counts), "
+        "student_t (outliers), or module:name.",
     )
     df: float | None = cli.flag(None, "Student-t's degrees of freedom. By default 4.")
     neighbors: int | None = cli.flag(
@@ -155,9 +167,31 @@ class EstimatorFlags(cli.Flags):
         "the chain rule.",
     )
 
+    def adaptive_arguments(self) -> dict[str, Any]:
+        """As `arguments`, for the adaptive estimator, which refuses the others."""
+        taken = {"neighbors", "bins", "bin_range"}
+        others = {*self.given(EstimatorFlags), *self.present & _COLUMNS}
+        refused = ", ".join(
+            f"--{name}" for name in sorted(others - taken - {"adaptive"})
+        )
+        require(
+            not refused,
+            f"the adaptive estimator takes no {refused}; leave that out, or --adaptive",
+        )
+        return {name: getattr(self, name) for name in taken & self.present}
+
+    def estimator(self, allow: list[str] | None, seed: int) -> Any:
+        own = self.adaptive_arguments() if self.adaptive else None
+        from ppd_icl import AdaptiveRegressor, PPDRegressor
+
+        if own is None:
+            return PPDRegressor(**self.arguments(allow))
+        return AdaptiveRegressor(**own, random_state=seed)
+
     def arguments(self, allow: list[str] | None) -> dict[str, Any]:
         """Those on the command line, under the estimator's names."""
         arguments = self.given(EstimatorFlags)
+        arguments.pop("adaptive", None)
         if "transform" in arguments:
             arguments["target_transform"] = arguments.pop("transform")
         if self.depth.isdecimal():

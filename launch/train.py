@@ -11,9 +11,9 @@ import dataclasses
 import logging
 import sys
 
-from ppd_icl import files
 from ppd_icl.errors import InputError
 from ppd_icl.launch import cli, model_flags
+from ppd_icl.support import files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,8 +77,9 @@ def command(flags: Flags) -> None:
         raise InputError("a run needs a folder; give --workdir=DIR")
     import jax
 
-    from ppd_icl import configure, save_model, sharding, train
+    from ppd_icl import configure, save_model, train
     from ppd_icl.plots import canvas, models
+    from ppd_icl.support import sharding
 
     sharding.join_hosts(flags.coordinator, flags.processes, flags.process_id)
     config = configure(**flags.given(Settings))

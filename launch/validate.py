@@ -1,9 +1,10 @@
-"""Cross-validates the transformer, the exact GP and a constant on a CSV file.
+"""Cross-validates a model on a CSV file, beside a constant and a linear model.
 
   ppd-icl validate --data=homes.csv --target=price --plot=calibration.png
 
 Writes RMSE, CRPS and log score (lower is better) and the coverage of the central
-50, 90 and 95% intervals, each with its standard error. Two classes get the log
+50, 90 and 95% intervals, each with its standard error; and that of the 90% interval
+in each quarter of the predictions, from the lowest. Two classes get the log
 score, the Brier score and the error rate. Censored labels get no RMSE or CRPS.
 Folds are random, unless --group, --blocks or --time says what to hold out.
 """
@@ -11,9 +12,9 @@ Folds are random, unless --group, --blocks or --time says what to hold out.
 import dataclasses
 import sys
 
-from ppd_icl import files
 from ppd_icl.errors import warn
 from ppd_icl.launch import cli, table_flags
+from ppd_icl.support import files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +22,9 @@ class Flags(
     cli.OutputFlags, cli.AllowFlags, table_flags.EstimatorFlags, table_flags.DataFlags
 ):
     folds: int = cli.flag(5, "The number of folds.")
-    seed: int = cli.flag(0, "Of the shuffle that makes the folds.")
+    seed: int = cli.flag(
+        0, "Of the shuffle that makes the folds, and of --adaptive's fit."
+    )
     group: str | None = cli.flag(
         None, "A column. Rows with the same value in it are held out together."
     )
@@ -38,14 +41,13 @@ class Flags(
 
 def command(flags: Flags) -> None:
     files.check_outputs([flags.output, flags.plot], [flags.data, flags.checkpoint])
-    from ppd_icl import PPDRegressor, cross_validate
+    from ppd_icl import cross_validate
     from ppd_icl.plots import canvas, predictions
-    from ppd_icl.regression.features import Features
     from ppd_icl.tables import writing
-    from ppd_icl.tables.schema import Schema
+    from ppd_icl.tables.schema import Features, Schema
 
     canvas.check_format(flags.plot)
-    estimator = PPDRegressor(**flags.arguments(flags.allow))
+    estimator = flags.estimator(flags.allow, flags.seed)
     X, y, columns = flags.read(
         estimator, group_column=flags.group, time_column=flags.time
     )

@@ -1,4 +1,5 @@
 # The public names: `lazy_loader` and type checkers both read this list.
+from . import stock as stock
 from .bins import Binned as Binned
 from .constructions import conjugate_gradient as conjugate_gradient
 from .constructions import expectation_propagation as expectation_propagation
@@ -14,17 +15,19 @@ from .distributions import Normal as Normal
 from .errors import DivergenceError as DivergenceError
 from .errors import InputError as InputError
 from .errors import PPDWarning as PPDWarning
+from .estimators.adaptive import AdaptiveRegressor as AdaptiveRegressor
+from .estimators.classifier import PPDClassifier as PPDClassifier
+from .estimators.predictive import Predictive as Predictive
+from .estimators.regressor import PPDRegressor as PPDRegressor
+from .estimators.validation import cross_validate as cross_validate
 from .evaluation.probes import probe as probe
 from .evaluation.scores import evaluate as evaluate
+from .fit.newton import fit_gp as fit_gp
 from .gp.priors import TaskDistribution as TaskDistribution
 from .kernels import GP as GP
 from .likelihoods.record import Likelihood as Likelihood
 from .models.export import export as export
 from .models.model import Model as Model
-from .regression.classifier import PPDClassifier as PPDClassifier
-from .regression.estimator import PPDRegressor as PPDRegressor
-from .regression.predictive import Predictive as Predictive
-from .regression.validation import cross_validate as cross_validate
 from .tables.observations import read_observations as read_observations
 from .tables.observations import read_training as read_training
 from .tasks import Context as Context
@@ -35,14 +38,16 @@ from .training.loop import untrained as untrained
 from .training.model_file import load_model as load_model
 from .training.model_file import save_model as save_model
 from .training.model_file import shipped_models as shipped_models
-from .transformer.head import bin_head as bin_head
-from .transformer.head import moments as moments
-from .transformer.shared import forward as forward
-from .transformer.shared import trace as trace
+from .transformer.bin_head import bin_head as bin_head
+from .transformer.forward import forward as forward
+from .transformer.posterior import Posterior as Posterior
+from .transformer.posterior import condition as condition
+from .transformer.trace import trace as trace
 from .transformer.weights import FeedForward as FeedForward
 from .transformer.weights import Head as Head
 from .transformer.weights import Layer as Layer
 from .transformer.weights import Transformer as Transformer
+from .transformer.weights import moments as moments
 from .transformer.weights import repeat as repeat
 
 __version__: str

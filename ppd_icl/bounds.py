@@ -43,8 +43,8 @@ class MomentErrors(NamedTuple):
       variance: on the error of τ, in those units squared.
     """
 
-    mean: NDArray
-    variance: NDArray
+    mean: Any
+    variance: Any
 
 
 def spectrum(gram: ArrayLike, noise: float, rank: int | None = None) -> Spectrum:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from ppd_icl.errors import require
-from ppd_icl.files import PathLike
+from ppd_icl.support.files import PathLike
 from ppd_icl.tables.observations import read_training
 
 DATA = Path(__file__).parent / "data"

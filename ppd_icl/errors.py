@@ -23,6 +23,12 @@ def require(condition: object, message: str) -> None:
         raise InputError(message)
 
 
+def expect(condition: object) -> None:
+    """What holds for every file that we write. `damage_reported` finds the words."""
+    if not condition:
+        raise ValueError
+
+
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     require(
         value in list(choices), f"unknown {name} {value!r}; use {', '.join(choices)}"

@@ -1,5 +1,6 @@
 """What a model is shown, and what it is asked."""
 
+import dataclasses
 from typing import Any
 
 import chex
@@ -16,16 +17,21 @@ class Context:
 
     Attributes:
       x: features, [n, d].
-      y: labels, [n].
+      y: labels, [n]. `condition` also takes [n, k], for k targets.
       mask: False on padding, [n]. None if there is no padding.
-      extra: further input channels of the context tokens, each [n]. The shared
-        evaluator also takes [q, n], a row for each query.
+      extra: further input channels of the context tokens, each [n]. `forward`
+        also takes [q, n], a row for each query.
     """
 
     x: Any
     y: Any
     mask: Any = None
     extra: dict[str, Any] = struct.field(default_factory=dict)
+
+    @property
+    def count(self) -> Any:
+        """Of the rows that are not padding."""
+        return len(self.y) if self.mask is None else jnp.sum(self.mask)
 
     def masked(self, values: Array) -> Array:
         """`values`, [..., n], with zeros on padding."""
@@ -34,18 +40,22 @@ class Context:
         mask = jnp.expand_dims(self.mask, range(values.ndim - 1))
         return jnp.where(mask, values, 0)
 
-    def cleaned(self, queries: Array | None = None) -> "Context":
+    def first_target(self) -> "Context":
+        return self if self.y.ndim == 1 else dataclasses.replace(self, y=self.y[:, 0])
+
+    def cleaned(self, queries: Array | None = None, several: bool = False) -> "Context":
         """The same context with zeros in its padding, whatever was there.
 
-        It checks the ranks, shapes and types of the rows, and of any queries.
+        It checks the ranks, shapes and types of the rows, and of any queries. Only
+        `several` allows labels of rank 2.
         """
-        chex.assert_rank([self.x, self.y], [2, 1])
+        chex.assert_rank([self.x, self.y], [2, {1, 2} if several else 1])
         chex.assert_equal_shape_prefix([self.x, self.y], 1)
         chex.assert_type(self.x, float)
         if queries is not None:
             check_rows(self.x, queries)
         x, y = jnp.asarray(self.x), jnp.asarray(self.y, self.x.dtype)
-        return Context(self.masked(x.T).T, self.masked(y), self.mask, self.extra)
+        return Context(self.masked(x.T).T, self.masked(y.T).T, self.mask, self.extra)
 
 
 @struct.dataclass

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from importlib import metadata
 
 import pytest
 
@@ -11,6 +12,9 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 # Nearly all of the suite's time is compilation, so it is light and shared.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+if metadata.version("jaxlib").startswith("0.10."):  # Later ones lack the faster way.
+    flags = os.environ.get("XLA_FLAGS", "")
+    os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false".strip()
 
 
 def pytest_configure(config):

@@ -1,6 +1,7 @@
 """Imports flow one way, and the public names are what the manual says."""
 
 import ast
+import graphlib
 import re
 
 import pytest
@@ -14,39 +15,46 @@ from ppd_icl.models import families
 # A part imports from itself and from earlier lines only.
 LEVELS = [
     "errors distributions",
-    "naming files sharding bins bounds limits globe",
+    "support bins bounds",
     "kernels likelihoods",
-    "tasks units",
+    "tasks",
     "gp transformer tables",
-    "constructions datasets plots",
-    "models",
-    "training evaluation",
-    "options",
-    "solvers",
-    "regression",
+    "constructions fit datasets plots",
+    "certify models",
+    "solvers training evaluation stock",
+    "adaptive",
+    "estimators",
     "experiments",
 ]
 LEVEL = {name: i for i, line in enumerate(LEVELS) for name in line.split()}
 PACKAGE = ROOT / "ppd_icl"
+MODULES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(
+        ".__init__"
+    ): path
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}
+}
 
 
-def imported_parts(path):
+def imported(path):
+    """The modules that a file names, inside functions and for types too."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("ppd_icl"):
-            yield from node.module.split(".")[1:2] or [
-                alias.name for alias in node.names
-            ]
+            for alias in node.names:
+                name = f"{node.module}.{alias.name}".removeprefix("ppd_icl.")
+                yield name if name in MODULES else name.rpartition(".")[0]
 
 
 def test_imports_flow_one_way():
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        late = {
-            part
-            for part in imported_parts(path)
-            if part != own and LEVEL[part] >= LEVEL[own]
-        }
+    for name, path in MODULES.items():
+        own, parts = name.split(".")[0], {each.split(".")[0] for each in imported(path)}
+        late = {part for part in parts - {own} if LEVEL[part] >= LEVEL[own]}
         assert not late, f"{path} imports {late}"
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = {name: set(imported(path)) for name, path in MODULES.items()}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(MODULES)
 
 
 def test_no_code_compares_the_name_of_a_construction_family_prior_or_kernel():
@@ -66,17 +74,7 @@ def test_no_code_compares_the_name_of_a_construction_family_prior_or_kernel():
 
 @pytest.mark.parametrize(
     "file",
-    [
-        "shared",
-        "literal",
-        "attention",
-        "dense",
-        "cached",
-        "cached_trace",
-        "tokens",
-        "checks",
-        "triangle",
-    ],
+    ["forward", "layer", "cache", "posterior", "trace", "literal", "dense", "checks"],
 )
 def test_evaluators_name_no_channel_of_a_construction(file):
     tree = ast.parse((PACKAGE / f"transformer/{file}.py").read_text())

@@ -94,7 +94,8 @@ def test_the_map_from_equations_names_real_functions_and_tests():
         assert f"def {test}(" in tests
     for file, functions in re.findall(r"`([\w/]+\.py)`: ([^;|]+)", page):
         for function in re.findall(r"\w+", functions):
-            assert f"def {function}(" in (ROOT / "ppd_icl" / file).read_text()
+            source = (ROOT / "ppd_icl" / file).read_text()
+            assert re.search(rf"(def|class) {function}\b", source)
 
 
 def referenced():

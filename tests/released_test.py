@@ -28,14 +28,16 @@ def today(name, default):
 
 
 def pinned(part):
-    return [pytest.param(*i, id=i[0]) for r in RELEASES for i in r[part].items()]
+    cases = {json.dumps(i): i for r in RELEASES for i in r[part].items()}
+    return [pytest.param(*i, id=i[0]) for i in cases.values()]
 
 
 def find(name):
     """The object of a dotted name; None for a field, which its class need not hold."""
     path, _, last = name.rpartition(".")
     owner = pkgutil.resolve_name(path)
-    if isinstance(owner, type) and last in owner.__annotations__:
+    classes = owner.__mro__ if isinstance(owner, type) else ()
+    if any(last in inspect.get_annotations(each) for each in classes):
         return None
     return getattr(owner, last)
 

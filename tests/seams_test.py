@@ -19,7 +19,6 @@ from ppd_icl import (
     configure,
     kernels,
     repeat,
-    solvers,
 )
 from ppd_icl.constructions import CONSTRUCTIONS, mixture
 from ppd_icl.gp import exact, priors
@@ -111,6 +110,7 @@ def test_a_false_declaration_is_refused(build):
         fit(construction=ppd_icl.declare(calibrated=True)(build))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONSTRUCTIONS)
 def test_a_function_and_its_name_behave_alike(name):
     by_name, by_function = (
@@ -171,7 +171,7 @@ def test_a_solver_is_prepared_at_fit_and_never_again(monkeypatch):
     fitted = fit()
     again = pickle.loads(pickle.dumps(fitted))
     np.testing.assert_array_equal(again.predict(QUERIES), fitted.predict(QUERIES))
-    monkeypatch.setattr(solvers, "Prepared", None)
+    monkeypatch.setattr("ppd_icl.estimators.prepared.Reading", None)
     assert fitted.predict_distribution(QUERIES).certified.all()
     with pytest.raises(dataclasses.FrozenInstanceError):
         fitted.fitted_.options.depth = 3

@@ -22,6 +22,9 @@ MODELS = EXPECTED["models"] | MORE["models"] | LATEST["models"]
 REGRESSORS = {"regressor-v1.json": EXPECTED["regressor"]} | MORE["regressors"]
 REGRESSORS |= json.loads((STORED / "answers-v2.json").read_text())["regressors"]
 REGRESSORS |= LATEST["regressors"]
+REGRESSORS |= json.loads((STORED / "answers-v4.json").read_text())["regressors"]
+CLASSIFIERS = json.loads((STORED / "answers-v4.json").read_text())["classifiers"]
+CLASSIFIERS |= LATEST["classifiers"]
 X = np.float32([[0, 0.5], [1, -0.5], [-0.7, 0.2]])
 
 
@@ -50,12 +53,19 @@ def test_estimators(name):
     np.testing.assert_allclose(found, REGRESSORS[name], rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", LATEST["classifiers"])
+@pytest.mark.parametrize("name", CLASSIFIERS)
 def test_classifiers(name):
     fitted = ppd_icl.PPDClassifier.load(STORED / name)
     assert list(fitted.classes_) == ["high", "low", "mid"]
     found = fitted.predict_proba(pd.DataFrame({"lat": [-2.0, 0, 2]}))
-    np.testing.assert_allclose(found, LATEST["classifiers"][name], rtol=1e-5)
+    np.testing.assert_allclose(found, CLASSIFIERS[name], rtol=1e-5)
+
+
+def test_the_adaptive_estimator():
+    stored = json.loads((STORED / "answers-adaptive-v1.json").read_text())
+    fitted = ppd_icl.AdaptiveRegressor.load(STORED / "adaptive-v1.json")
+    found = fitted.predict_quantiles(fitted.training_table()[0][:4])
+    np.testing.assert_allclose(found, stored["quantiles"], rtol=1e-5)
 
 
 def test_other_files_are_refused(tmp_path):

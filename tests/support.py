@@ -62,6 +62,17 @@ def oracle(gp, context, queries):
     return Normal(mean, sd**2)
 
 
+def ordinary_kriging(gp, x, y, queries, bars=0.0):
+    """From the system with a Lagrange multiplier: the mean, and the covariance of f."""
+    kernel, n = gp.amplitude**2 * sk.RBF(gp.lengthscale), len(y)
+    noise = np.eye(n) * (gp.noise**2 + bars**2)
+    system = np.pad(kernel(x) + noise, (0, 1), constant_values=1)
+    system[n, n] = 0
+    right = np.vstack([kernel(x, queries), np.ones(len(queries))])
+    weights = np.linalg.solve(system, right)
+    return y @ weights[:n], kernel(queries) - right.T @ weights
+
+
 def start(*arguments, devices=1, **options):
     env = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -1,6 +1,5 @@
 """Constructions: pure functions `(gp, depth) -> Transformer` that see no data."""
 
-from ppd_icl import naming
 from ppd_icl.constructions.conjugate_gradient import conjugate_gradient
 from ppd_icl.constructions.expectation_propagation import expectation_propagation
 from ppd_icl.constructions.jacobi import jacobi
@@ -9,6 +8,7 @@ from ppd_icl.constructions.momentum import momentum
 from ppd_icl.constructions.newton_schulz import newton_schulz
 from ppd_icl.constructions.record import Build, Construction
 from ppd_icl.constructions.richardson import richardson
+from ppd_icl.support import naming
 
 CONSTRUCTIONS: dict[str, Build] = {
     "richardson": richardson,
@@ -19,6 +19,7 @@ CONSTRUCTIONS: dict[str, Build] = {
     "mixture": mixture_head,
     "expectation_propagation": expectation_propagation,
 }
+NAMES = {build: name for name, build in CONSTRUCTIONS.items()}
 
 
 def get(construction: str | Build, *others: str) -> Construction:
@@ -29,8 +30,3 @@ def get(construction: str | Build, *others: str) -> Construction:
     """
     known = dict.fromkeys(others) | CONSTRUCTIONS
     return Construction.of(naming.resolve(construction, known, "construction"))
-
-
-def name_of(construction: Construction) -> str:
-    names = {build: name for name, build in CONSTRUCTIONS.items()}
-    return names.get(construction.build) or naming.name_of(construction.build)

@@ -10,7 +10,7 @@ The ratios are linear attention, whose denominator reads the state.
 """
 
 from ppd_icl.constructions import readout
-from ppd_icl.constructions.record import declare
+from ppd_icl.constructions.record import declare, solver_steps
 from ppd_icl.kernels import GP
 from ppd_icl.transformer.weights import Head, Layer, Transformer, repeat
 
@@ -46,5 +46,5 @@ def conjugate_gradient(gp: GP, depth: int) -> Transformer:
       gp: the hyperparameters.
       depth: L, the number of layers with kernel attention; at least 3.
     """
-    solver = repeat(step_layers(gp), readout.solver_steps(depth))
+    solver = repeat(step_layers(gp), solver_steps(depth))
     return readout.calibrated(gp, solver, ("p", "q"), start=("r",))

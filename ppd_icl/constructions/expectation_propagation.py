@@ -28,7 +28,7 @@ from ppd_icl.distributions import Normal
 from ppd_icl.errors import require
 from ppd_icl.gp import sites
 from ppd_icl.kernels import GP
-from ppd_icl.likelihoods.record import Likelihood, Row
+from ppd_icl.likelihoods.record import Likelihood, Observation
 from ppd_icl.tasks import Context
 from ppd_icl.transformer.weights import (
     FeedForward,
@@ -49,7 +49,7 @@ CONDITION = 2e5
 LEAST_DEPTH = START + POLISH + 2
 
 _SITE = (*sites.Site._fields, "unsettled")
-_ROW = len(Row._fields)
+_ROW = len(Observation._fields)
 
 
 @functools.cache
@@ -57,7 +57,7 @@ def _sublayers(likelihood: Likelihood) -> tuple[Any, Any]:
     """The two feed-forward functions. Each returns what it adds to the site."""
 
     def start(params: dict[str, Array], token: Array) -> Array:
-        row, (prior, count) = Row(*token[:_ROW]), token[_ROW:]
+        row, (prior, count) = Observation(*token[:_ROW]), token[_ROW:]
         prior = sites.positive(prior, params["amplitude"])
         least = prior * jnp.maximum(count, 1) / (CONDITION - 1)
         return jnp.stack(
@@ -65,7 +65,7 @@ def _sublayers(likelihood: Likelihood) -> tuple[Any, Any]:
         )
 
     def update(params: dict[str, Array], token: Array) -> Array:
-        row = Row(*token[:_ROW])
+        row = Observation(*token[:_ROW])
         prior, p, u, c = token[_ROW : _ROW + 4]
         old = token[_ROW + 4 :]
         site, size = sites.Site(*old[:-1]), params["amplitude"]
@@ -122,7 +122,7 @@ def expectation_propagation(
         Head({"prior": {"one": gp.amplitude**2}}, keys="self"),
         Head({"count": {"one": 1}}, score="one"),
     )
-    begin = FeedForward(start, (*Row._fields, "prior", "count"), _SITE, params)
+    begin = FeedForward(start, (*Observation._fields, "prior", "count"), _SITE, params)
     place = Head(
         skip={"z": {"position": 1}}, sink={"s": CONDITION}, root=True, keys="self"
     )
@@ -135,7 +135,7 @@ def expectation_propagation(
         Head({"c": {"one": 1}}, score=("m", "z"), keys="self"),
     )
     move = FeedForward(
-        update, (*Row._fields, "prior", "p", "u", "c", *_SITE), _SITE, params
+        update, (*Observation._fields, "prior", "p", "u", "c", *_SITE), _SITE, params
     )
     warm = gains_for(jnp.asarray(sites.FACTOR**-2), SWEEP)
     # GZ serves the cavity and the first step, whose gain takes the spectrum under 1.
@@ -153,7 +153,7 @@ def expectation_propagation(
     attend, moments = query_layers(gp, "t")
     tally = Head({"unsettled": {"unsettled": 1}}, score="one")
     last = [attend, Layer((*moments.heads, tally))]
-    narrow = "one", *Row._fields, "prior", "count", "p", "u", "c", *_SITE
+    narrow = "one", *Observation._fields, "prior", "count", "p", "u", "c", *_SITE
     return Transformer(
         blocks=(
             repeat(first, on="context"),

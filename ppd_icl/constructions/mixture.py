@@ -27,14 +27,20 @@ from jax import Array
 
 from ppd_icl.constructions import readout
 from ppd_icl.constructions.conjugate_gradient import step_layers
-from ppd_icl.constructions.record import Build, declare
+from ppd_icl.constructions.record import Build, declare, solver_steps
 from ppd_icl.distributions import Mixture, mix
 from ppd_icl.gp import error_bars
 from ppd_icl.kernels import GP
 from ppd_icl.tasks import Context
-from ppd_icl.transformer import shared
-from ppd_icl.transformer.head import moments
-from ppd_icl.transformer.weights import Head, Layer, Output, Transformer, repeat
+from ppd_icl.transformer.forward import forward
+from ppd_icl.transformer.weights import (
+    Head,
+    Layer,
+    Output,
+    Transformer,
+    moments,
+    repeat,
+)
 
 SPACING = 1.5
 SHIFTS = np.exp(np.arange(-18, 21.1, SPACING)).tolist()
@@ -91,7 +97,7 @@ def mixture_head(gp: GP, depth: int, shift: Any) -> Transformer:
     *beside, last = _quadrature_layers(shift)
     solvers = [("kernel", ""), ("label", "_y"), ("probe", "_z")]
     step = map(_together, beside, *(step_layers(gp, *solver) for solver in solvers))
-    solver = repeat([*step, last], readout.solver_steps(depth))
+    solver = repeat([*step, last], solver_steps(depth))
     channels = "p", "q", "probe", *_SOLVERS, *_SCALARS
     weights = readout.calibrated(gp, solver, channels, start=("r",))
     begin = {"r_y": "label", "r_z": "probe", "v": "one", "zeta2": "one"}
@@ -138,7 +144,7 @@ def heads(
 
         def lane(probe: Array, shift: Array) -> Output:
             probed = dataclasses.replace(rows, extra=rows.extra | {"probe": probe})
-            return shared.forward(build(gp, depth, shift), probed, queries)
+            return forward(build(gp, depth, shift), probed, queries)
 
         out = jax.vmap(jax.vmap(lane, (None, 0)), (0, None))(probes, jnp.array(SHIFTS))
         log_det = out.readout["log_det"][..., 0].sum(1).mean()

@@ -13,7 +13,7 @@ import numpy as np
 
 from ppd_icl import kernels
 from ppd_icl.constructions import readout, schedules
-from ppd_icl.constructions.record import declare
+from ppd_icl.constructions.record import declare, solver_steps
 from ppd_icl.constructions.richardson import attention_kernel
 from ppd_icl.kernels import GP
 from ppd_icl.transformer.weights import Head, Layer, Transformer, repeat
@@ -61,7 +61,7 @@ def momentum(
       scales: [depth − 2, d] feature scales. Each step then works on the system of its
         own kernel, and the readout alone sees the GP's.
     """
-    steps = readout.solver_steps(depth)
+    steps = solver_steps(depth)
     nu_beta, nu_omega = schedules.nu_method(steps, nu)
     beta = nu_beta if beta is None else beta
     omega = nu_omega if step is None else step

@@ -21,8 +21,7 @@ import jax
 import jax.numpy as jnp
 
 from ppd_icl import bounds
-from ppd_icl.constructions.readout import solver_steps
-from ppd_icl.constructions.record import declare
+from ppd_icl.constructions.record import declare, solver_steps
 from ppd_icl.kernels import GP
 from ppd_icl.transformer.weights import Head, Layer, Transformer, repeat
 

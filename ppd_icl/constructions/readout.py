@@ -12,7 +12,7 @@ from typing import Any
 
 import chex
 
-from ppd_icl.errors import InputError, require
+from ppd_icl.errors import InputError
 from ppd_icl.kernels import GP
 from ppd_icl.transformer.weights import Block, Head, Layer, Transformer, repeat
 
@@ -26,14 +26,6 @@ def residual_layer(gp: GP, of: str = "kernel") -> Layer:
     """r ← k − Aa afresh, so a solver's own rounding is not taken on trust."""
     times_a = Head({"r": {"a": -(gp.amplitude**2)}}, {"r": {"a": -(gp.noise**2)}})
     return Layer((times_a,), residual={"r": {of: 1}})
-
-
-def solver_steps(depth: int) -> int:
-    """Depth L leaves L − 2 steps between the first layer and the readout."""
-    require(
-        depth >= 3, f"depth is {depth}; the first layer and the readout need at least 3"
-    )
-    return depth - 2
 
 
 def _last_block(gp: GP, added: Any) -> Block:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from ppd_icl.errors import require
 from ppd_icl.kernels import GP
 from ppd_icl.transformer.weights import Transformer
 
@@ -42,6 +43,14 @@ class Construction:
 
     def takes(self, keyword: str) -> bool:
         return keyword in inspect.signature(self.build).parameters
+
+
+def solver_steps(depth: int) -> int:
+    """Depth L leaves L − 2 steps between the first layer and the readout."""
+    require(
+        depth >= 3, f"depth is {depth}; the first layer and the readout need at least 3"
+    )
+    return depth - 2
 
 
 def declare(**facts: Any) -> Callable[[Declared], Declared]:

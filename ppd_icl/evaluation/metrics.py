@@ -19,9 +19,10 @@ def binned_tv(p: Binned, q: Binned) -> Array:
 
 
 def binned_kl(p: Binned, q: Binned) -> Array:
-    log_ratio = jnp.where(
-        p.probabilities > 0, p.log_probabilities - q.log_probabilities, 0
-    )
+    """A probability of q that has underflowed counts as the least positive number."""
+    log_q = jnp.asarray(q.log_probabilities)
+    log_q = jnp.where(log_q == -jnp.inf, jnp.log(jnp.finfo(log_q.dtype).tiny), log_q)
+    log_ratio = jnp.where(p.probabilities > 0, p.log_probabilities - log_q, 0)
     return jnp.sum(p.probabilities * log_ratio, -1)
 
 

@@ -16,12 +16,13 @@ from sklearn.metrics import r2_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from ppd_icl import constructions, naming, sharding
+from ppd_icl import constructions
 from ppd_icl.errors import require
 from ppd_icl.evaluation import scores
 from ppd_icl.models import model as models
+from ppd_icl.support import naming, sharding
 from ppd_icl.tasks import Task
-from ppd_icl.transformer import shared
+from ppd_icl.transformer.forward import forward
 from ppd_icl.transformer.weights import Transformer
 
 DEFAULT_TARGETS: dict[str, Any] = {
@@ -71,7 +72,7 @@ def iterates(
     options = {"likelihood": likelihood} if construction.approximates else {}
     build = functools.partial(construction.build, model.gp, **options)
     means = [
-        shared.forward(weights, task.context, task.queries).readout["mean"]
+        forward(weights, task.context, task.queries).readout["mean"]
         for weights in _cut_short(build, construction.least_depth, steps)
     ]
     found = {f"{name} iterate {t}": mean for t, mean in enumerate(means, 1)}

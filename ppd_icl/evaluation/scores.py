@@ -12,14 +12,16 @@ import pandas as pd
 from jax import Array
 from jax.sharding import Mesh
 
-from ppd_icl import bins, naming, sharding
+from ppd_icl import bins
 from ppd_icl.distributions import Mixture, Normal
 from ppd_icl.errors import require, warn
+from ppd_icl.evaluation import baseline as fitted_gp
 from ppd_icl.evaluation import metrics
 from ppd_icl.gp import exact, oracle, priors, simulators
 from ppd_icl.models.model import Model, predict
+from ppd_icl.support import naming, sharding
 from ppd_icl.tasks import Task
-from ppd_icl.transformer import head
+from ppd_icl.transformer.bin_head import bin_head
 
 # A distribution that is yet to be cut into bins, or a PFN's log probabilities.
 Unbinned = Normal | Mixture | Array
@@ -116,8 +118,10 @@ def predict_batch(model: Model, batch: Task) -> Unbinned:
 @jax.jit
 def _binned(answers: Unbinned, edges: Array) -> tuple[bins.Binned, Array]:
     if not isinstance(answers, Normal | Mixture):
-        return bins.Binned(edges, answers), jnp.isfinite(answers.sum(-1))
-    binned = head.bin_head(answers, edges)
+        binned = bins.Binned(edges, answers)  # A far bin may well hold nothing.
+        total = binned.probabilities.sum(-1)
+        return binned, jnp.isfinite(total) & (total > 0)
+    binned = bin_head(answers, edges)
     return binned, jnp.isfinite(binned.probabilities.sum(-1)) & (answers.variance > 0)
 
 
@@ -239,6 +243,7 @@ def evaluate(
     inputs: str | None = None,
     oracle: int | None = None,
     prior: Any = None,
+    baseline: bool = False,
 ) -> pd.DataFrame:
     """The model's metrics on fresh tasks, at each context size.
 
@@ -252,9 +257,11 @@ def evaluate(
         Without it, a prior with no closed form gets only the metrics that need none.
       prior: another prior than the model's own: what `configure` takes for one, or a
         whole `TaskDistribution`.
+      baseline: also score a GP that `fit_gp` fits to each task, on the model's bins.
 
     Returns:
-      The columns `n`, `metric`, `value`, `stderr`, and the `depth` and `layers`.
+      The columns `n`, `metric`, `value`, `stderr`, and the `depth` and `layers`. With
+      the baseline, also `baseline` and `baseline_stderr`.
     """
     own = tasks = model.architecture.tasks
     if prior is not None:
@@ -279,6 +286,10 @@ def evaluate(
         if prior is not None:
             _warn_of_outside(model, batch)
         tables[size] = score(model, batch)
+        if baseline:
+            answers = fitted_gp.answers(tasks, model.edges, batch)
+            its = summarize(answers, model.edges, batch, labels[1].is_discrete)
+            tables[size][["baseline", "baseline_stderr"]] = its[["value", "stderr"]]
     table = pd.concat(tables, names=["n"]).reset_index(0).reset_index(drop=True)
     depth, layers = model.layer_counts()
     return table.assign(depth=depth, layers=layers)

@@ -1,1 +1,1 @@
-"""The paper's figures and tables, and three studies that go beyond them."""
+"""The paper's figures and tables, and the studies that go beyond them."""

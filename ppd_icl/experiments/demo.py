@@ -8,9 +8,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ppd_icl import datasets
+from ppd_icl.estimators import log
+from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.plots.maps import maps
-from ppd_icl.regression import describing
-from ppd_icl.regression.estimator import PPDRegressor
 from ppd_icl.tables.queries import Grid
 
 
@@ -33,7 +33,7 @@ def run() -> Demo:
     with warnings.catch_warnings():  # The paper's maps keep the home at $620 a sq ft.
         warnings.filterwarnings("ignore", ".*gross outlier")
         fitted = PPDRegressor(bins=256).fit(X, y)
-    describing.describe_fit(fitted)
+    log.describe_fit(fitted)
     ours, exact = (
         m.predict_distribution(queries) for m in (fitted, fitted.exact_twin())
     )

@@ -15,16 +15,18 @@ from jax import Array
 from jax.tree_util import Partial
 from matplotlib.figure import Figure
 
-from ppd_icl import bounds, sharding
+from ppd_icl import bounds
 from ppd_icl.constructions import conjugate_gradient, newton_schulz, richardson
 from ppd_icl.distributions import Normal
+from ppd_icl.estimators.options import NEIGHBORS
 from ppd_icl.gp import exact, neighbors, priors
 from ppd_icl.kernels import GP
-from ppd_icl.options import NEIGHBORS
 from ppd_icl.plots.canvas import panels
+from ppd_icl.support import sharding
 from ppd_icl.tasks import Context, Task
-from ppd_icl.transformer import attention, head, shared
-from ppd_icl.transformer.weights import State, Transformer
+from ppd_icl.transformer import layer
+from ppd_icl.transformer.forward import forward
+from ppd_icl.transformer.weights import State, Transformer, moments
 
 TASKS, TOLERANCE, _DEEPEST = priors.TaskDistribution("rbf", d=8), 0.01, 10**7
 
@@ -45,7 +47,7 @@ def _steps_until_close(weights: Transformer, read: Callable, task: Task) -> Arra
         first, solver, *rest = weights.blocks
         solver = dataclasses.replace(solver, steps=_DEEPEST, until=Partial(until))
         stopping = dataclasses.replace(weights, blocks=(first, solver, *rest))
-        return shared.forward(stopping, task.context, query[None]).steps
+        return forward(stopping, task.context, query[None]).steps
 
     return jax.vmap(one)(task.queries, task.truth).max()
 
@@ -60,7 +62,7 @@ def _richardson(gp: GP, task: Task) -> Array:
 
     def read(state: State, context: Context) -> Normal:
         return Normal(
-            *(attention.read(row, state.query) for row in weights.readout.values())
+            *(layer.read(row, state.query) for row in weights.readout.values())
         )
 
     return 1 + _steps_until_close(weights, read, task)
@@ -69,8 +71,10 @@ def _richardson(gp: GP, task: Task) -> Array:
 @jax.jit
 def _conjugate_gradient(gp: GP, task: Task) -> Array:
     def read(state: State, context: Context) -> Normal:
-        z, dot = state.context, functools.partial(attention.inner, context=context)
-        prior = state.query["kernel"] + gp.noise**2
+        def dot(a: Array, b: Array) -> Array:
+            return context.masked(a * b).sum(1, keepdims=True)
+
+        z, prior = state.context, state.query["kernel"] + gp.noise**2
         return Normal(
             dot(z["a"], z["label"]), prior - dot(z["a"], z["kernel"] + z["r"])
         )
@@ -81,7 +85,7 @@ def _conjugate_gradient(gp: GP, task: Task) -> Array:
 def _newton_schulz(gp: GP, task: Task) -> int:
     def suffices(depth: int) -> bool:
         weights = newton_schulz(gp, depth, rows=len(task.context.y))
-        found = head.moments(shared.forward(weights, task.context, task.queries))
+        found = moments(forward(weights, task.context, task.queries))
         return bool(_is_close(found, task.truth).all())
 
     return next(filter(suffices, itertools.count(3)))

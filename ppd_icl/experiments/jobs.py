@@ -21,10 +21,11 @@ import pandas as pd
 import threadpoolctl
 import tqdm
 
-from ppd_icl import bins, files
+from ppd_icl import bins
 from ppd_icl.evaluation import scores
 from ppd_icl.gp import priors
 from ppd_icl.models import model as models
+from ppd_icl.support import files
 from ppd_icl.tasks import Task
 from ppd_icl.training import config as configs
 from ppd_icl.training import fingerprints, loop, model_file, step

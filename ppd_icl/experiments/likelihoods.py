@@ -10,27 +10,28 @@ import pandas as pd
 from jax import Array
 from matplotlib.figure import Figure
 
-from ppd_icl import bins, sharding
+from ppd_icl import bins
 from ppd_icl.constructions.expectation_propagation import (
     LEAST_DEPTH,
     SWEEP,
     expectation_propagation,
 )
 from ppd_icl.evaluation import scores
-from ppd_icl.experiments import jobs
+from ppd_icl.experiments import jobs, laplace
 from ppd_icl.experiments.catalog import Preset
-from ppd_icl.gp import laplace
 from ppd_icl.likelihoods.record import Likelihood
 from ppd_icl.models.model import Model
 from ppd_icl.plots.canvas import panels
+from ppd_icl.support import sharding
 from ppd_icl.tasks import Task
-from ppd_icl.transformer import head, shared
-from ppd_icl.transformer.weights import Transformer
+from ppd_icl.transformer.forward import forward
+from ppd_icl.transformer.weights import Transformer, moments
 
 # Each on the RBF prior with d = 4.
 PRIORS: dict[str, dict[str, Any]] = {
     "two classes": {"likelihood": "bernoulli", "amplitude": 4.0},
     "counts": {"likelihood": "poisson"},
+    "overdispersed counts": {"likelihood": "negative_binomial", "noise": 1.0},
     "censored at 0": {"detection_limit": 0.0},
     "Student-t": {"likelihood": "student_t", "df": 3.0},
 }
@@ -81,8 +82,8 @@ def _answers(model: Model, batch: Task, counts: tuple[int, ...]) -> dict[Any, An
     ]
 
     def by_weights(weights: Transformer, task: Task) -> tuple:
-        out = shared.forward(weights, task.context, task.queries)
-        log_p = _bins(likelihood, head.moments(out), gp.noise, edges)
+        out = forward(weights, task.context, task.queries)
+        log_p = _bins(likelihood, moments(out), gp.noise, edges)
         return (
             log_p,
             weights.counts_after(out.steps[0])[0],

@@ -9,10 +9,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy import stats
 
-from ppd_icl import sharding
+from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.gp import priors
 from ppd_icl.plots.canvas import panels
-from ppd_icl.regression.estimator import PPDRegressor
+from ppd_icl.support import sharding
 
 QUERIES = 128
 

@@ -9,15 +9,17 @@ import pandas as pd
 from jax import Array
 from matplotlib.figure import Figure
 
-from ppd_icl import bins, bounds, sharding
+from ppd_icl import bins, bounds
 from ppd_icl.constructions import newton_schulz
 from ppd_icl.constructions.relu_head import with_relu_head
 from ppd_icl.evaluation import metrics, scores
 from ppd_icl.gp import priors
 from ppd_icl.plots.canvas import panels
+from ppd_icl.support import sharding
 from ppd_icl.tasks import Task
-from ppd_icl.transformer import head, shared
-from ppd_icl.transformer.weights import Transformer
+from ppd_icl.transformer.bin_head import bin_head
+from ppd_icl.transformer.forward import forward
+from ppd_icl.transformer.weights import Transformer, moments
 
 TASKS, MEAN_LIMIT = priors.TaskDistribution("rbf", d=2), 4.0
 
@@ -27,15 +29,13 @@ def _errors(weights: Transformer, edges: Array, batch: Task) -> tuple[Array, Arr
     """Against the formula, on the same moments: the worst logit, and the mean TV."""
 
     def one(task: Task) -> tuple[Array, Array]:
-        output = shared.forward(weights, task.context, task.queries)
-        label, xi = head.moments(output), bins.midpoints(edges)[None]
+        output = forward(weights, task.context, task.queries)
+        label, xi = moments(output), bins.midpoints(edges)[None]
         psi_1, psi_2 = (output.readout[name][:, None] for name in ("psi_1", "psi_2"))
         logits = psi_1 * xi + psi_2 * xi**2
         formula = (label.mean[:, None] * xi - xi**2 / 2) / label.variance[:, None]
         binned = bins.Binned(edges, jax.nn.log_softmax(logits))
-        return abs(logits - formula), metrics.binned_tv(
-            binned, head.bin_head(label, edges)
-        )
+        return abs(logits - formula), metrics.binned_tv(binned, bin_head(label, edges))
 
     logit, tv = jax.lax.map(one, batch)
     return jnp.max(logit), jnp.mean(tv)

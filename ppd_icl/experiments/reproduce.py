@@ -1,6 +1,7 @@
 """From the names of figures to their pictures, numbers and weights."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ppd_icl import datasets, files
+from ppd_icl import datasets
 from ppd_icl.errors import require, require_choice
 from ppd_icl.experiments import (
     catalog,
@@ -22,12 +23,14 @@ from ppd_icl.experiments import (
     neighbors,
     relu_head,
     spatial,
+    stock,
     studies,
     theory,
 )
 from ppd_icl.experiments.catalog import Preset
 from ppd_icl.gp import oracle
 from ppd_icl.plots import canvas
+from ppd_icl.support import files
 from ppd_icl.training import config as configs
 from ppd_icl.training import model_file
 
@@ -142,6 +145,18 @@ def _neighbors(work: Work) -> list:
     return [(work.name, table, neighbors.draw(table))]
 
 
+def _stock(work: Work) -> list:
+    seeds, steps, contexts = (1, 10, 8) if work.preset.is_quick else (3, 1000, 256)
+    runs = itertools.product(stock.PRIORS, stock.ARMS, range(seeds))
+    tables = [work.table(stock.curve, *run, steps, contexts) for run in runs]
+    tables += [work.table(stock.fitted, prior, contexts) for prior in stock.PRIORS]
+    table, probed = pd.concat(tables), work.table(stock.control, contexts)
+    return [
+        (work.name, table, stock.draw(table)),
+        ("stock_probes", probed, studies.probe_maps(probed)),
+    ]
+
+
 def _probes(work: Work) -> Any:
     table = work.table(studies.probe_table, work.sweeps, work.output)
     return "discovery_probes", table, studies.probe_maps(table)
@@ -194,6 +209,7 @@ STUDIES = {
     "relu_head": Recipe(lambda work: [], _relu_head),
     "likelihoods": Recipe(_likelihood_sweeps, _likelihoods),
     "neighbors": Recipe(lambda work: [], _neighbors),
+    "stock": Recipe(lambda work: [], _stock),
     "mixture": _curves(catalog.mixture, ["binned_tv", *_COVERAGE], studies.mixture),
     "shallow": _curves(catalog.shallow, [_TV, "coverage_90"], studies.shallow),
     "discovery": _curves(

@@ -1,4 +1,4 @@
-"""The figures of the three studies that go beyond the paper."""
+"""The figures of three studies that go beyond the paper."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -143,7 +143,9 @@ def discovery(table: pd.DataFrame) -> Figure:
 
 
 def probe_maps(table: pd.DataFrame) -> Figure:
-    figure, axes = panels(2, table.model.nunique(), (3.9, 4.2), sharey=True)
+    figure, axes = panels(
+        2, count := table.model.nunique(), (max(3.9, 7.8 / count), 4.2), sharey=True
+    )
     for ax, ((state, model), rows) in zip(
         axes.flat, table.groupby(["state", "model"]), strict=True
     ):

@@ -8,13 +8,16 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy.sparse.linalg import eigsh
 
-from ppd_icl import bins, bounds, constructions, kernels, sharding
+from ppd_icl import bins, bounds, constructions, kernels
 from ppd_icl.distributions import Normal
 from ppd_icl.evaluation import metrics, scores
 from ppd_icl.gp import exact, priors
 from ppd_icl.plots.canvas import panels
+from ppd_icl.support import sharding
 from ppd_icl.tasks import Task
-from ppd_icl.transformer import head, shared
+from ppd_icl.transformer.bin_head import bin_head
+from ppd_icl.transformer.forward import forward
+from ppd_icl.transformer.weights import moments
 
 # With a constant step the RBF prior's condition number, about 1,500, needs
 # thousands of layers. The last depth has converged, and gives the slope in C.
@@ -104,13 +107,13 @@ def draw_condition_numbers(table: pd.DataFrame) -> Figure:
 @jax.jit(static_argnums=2)
 def _moments(gp: kernels.GP, step: float, depth: int, task: Task) -> Normal:
     weights = constructions.richardson(gp, depth, step, normalize=False)
-    return head.moments(shared.forward(weights, task.context, task.queries))
+    return moments(forward(weights, task.context, task.queries))
 
 
 @jax.jit(static_argnums=3)
 def _tv(normal: Normal, truth: Normal, limit: float, count: int) -> jax.Array:
     tv = metrics.continuous_tv(
-        truth, head.bin_head(normal, bins.equal_edges(-limit, limit, count))
+        truth, bin_head(normal, bins.equal_edges(-limit, limit, count))
     )
     return jax.numpy.where(normal.variance > 0, tv, 1).mean()
 

@@ -10,6 +10,7 @@ has e = 0, and so c = 1.
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from ppd_icl import kernels
+from ppd_icl.gp import neighbors
 from ppd_icl.kernels import GP, Kernel
 from ppd_icl.tasks import Context
 
@@ -34,8 +36,11 @@ class _Weighted:
         c = _weight(x)[:, None] * _weight(y)[None]
         return c * self.kernel(x[:, :-1], y[:, :-1])
 
-    def place(self, x: NDArray) -> NDArray:
+    def place(self, x: Any) -> Any:
         return kernels.place(self.kernel, x[:, :-1])
+
+    def levels(self, x: Any) -> Any:
+        return neighbors.places(self.kernel, x[:, :-1])[1]
 
     def radius(self, x: Array) -> Array:
         return kernels.radius(self.kernel, x[:, :-1])
@@ -61,10 +66,14 @@ def absorb(gps: list[GP], x: NDArray, bars: NDArray) -> tuple[list[GP], NDArray]
 
 
 def scaled(gp: GP, context: Context) -> tuple[Context, Any]:
-    """The rows with the labels c y, and what that adds to log p(y)."""
+    """The rows with the labels c y, and what that adds to each target's log p(y)."""
     if not has_bars(gp):
         return context, 0
     c = _weight(context.x * gp.scales[None])
-    return dataclasses.replace(context, y=c * context.y), context.masked(
-        jnp.log(c)
-    ).sum()
+    y = jnp.expand_dims(c, range(1, context.y.ndim)) * context.y
+    return dataclasses.replace(context, y=y), context.masked(jnp.log(c)).sum()
+
+
+def condition(inner: Callable[[Context], Any], gp: GP, context: Context) -> Any:
+    """Any `condition` of a GP from `absorb`, for labels that are not yet scaled."""
+    return inner(scaled(gp, context)[0])

@@ -6,7 +6,8 @@ Like JAX's Cholesky factorisation, these functions give NaN when A is not
 positive definite to working precision. No jitter is added.
 """
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +19,15 @@ from ppd_icl.kernels import GP, matmul
 from ppd_icl.tasks import Context
 
 
-def system(gp: GP, context: Context) -> Array:
-    """A = G + σ²I, with rows of the identity for padding."""
+def system(gp: GP, context: Context, variance: Array | None = None) -> Array:
+    """A = G + σ²I, with rows of the identity for padding.
+
+    Args:
+      variance: each row's own noise variance, [n], in place of σ².
+    """
     gram = gp.covariance(context.x, context.x)
     eye = jnp.eye(len(gram), dtype=gram.dtype)
-    a = gram + gp.noise**2 * eye
+    a = gram + (gp.noise**2 if variance is None else variance[None]) * eye
     if context.mask is None:
         return a
     return jnp.where(context.mask[:, None] & context.mask[None, :], a, eye)
@@ -35,6 +40,15 @@ def factorize(gp: GP, context: Context) -> tuple[Array, Array]:
     return factor, solve_triangular(factor, context.y, lower=True)
 
 
+def log_density(factor: Array, whitened: Array, count: Any) -> Array:
+    """log p(y), from the results of `factorize` for `count` real rows.
+
+    Several targets, [n, k], add theirs. Padding has 1 in L and 0 in L⁻¹y.
+    """
+    each = jnp.log(jnp.diag(factor)).sum() + count * math.log(2 * math.pi) / 2
+    return -jnp.sum(whitened**2) / 2 - whitened[0].size * each
+
+
 def function_at(
     gp: GP, context: Context, factor: Array, whitened: Array, queries: Array
 ) -> tuple[Normal, Array]:
@@ -45,7 +59,7 @@ def function_at(
     return Normal(matmul(whitened, v), variance), v
 
 
-def condition(
+def label_at(
     gp: GP, context: Context, factor: Array, whitened: Array, queries: Array
 ) -> Normal:
     """The PPD at each query, from the results of `factorize`."""
@@ -65,7 +79,7 @@ def posterior(gp: GP, context: Context, queries: Array) -> Normal:
     Returns:
       The mean and the variance at each query, [q]. The variance includes the noise.
     """
-    return condition(gp, context, *factorize(gp, context), queries)
+    return label_at(gp, context, *factorize(gp, context), queries)
 
 
 @jax.jit
@@ -79,9 +93,7 @@ def log_marginal_likelihood(gp: GP, context: Context) -> Array:
     Returns:
       A scalar, in nats.
     """
-    factor, whitened = factorize(gp, context)
-    terms = -0.5 * whitened**2 - jnp.log(jnp.diag(factor)) - 0.5 * jnp.log(2 * jnp.pi)
-    return jnp.sum(context.masked(terms))
+    return log_density(*factorize(gp, context), context.count)
 
 
 @jax.jit

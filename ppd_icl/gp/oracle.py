@@ -40,7 +40,7 @@ class Oracle(NamedTuple):
 def require_installed() -> None:
     require(
         importlib.util.find_spec("blackjax"),
-        "the MCMC oracle needs BlackJAX; install ppd-icl[oracle]",
+        "the MCMC oracle needs BlackJAX; run pip install blackjax",
     )
 
 

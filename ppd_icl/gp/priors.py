@@ -15,11 +15,12 @@ import numpy as np
 from jax import Array
 from scipy import optimize, special
 
-from ppd_icl import kernels, likelihoods, naming, sharding
+from ppd_icl import kernels, likelihoods
 from ppd_icl.errors import require, require_choice
 from ppd_icl.gp import exact, simulators
 from ppd_icl.kernels import GP
 from ppd_icl.likelihoods.record import Likelihood
+from ppd_icl.support import naming, sharding
 from ppd_icl.tasks import Context, Task
 
 Prior = Callable[..., Any]
@@ -261,7 +262,7 @@ class TaskDistribution:
             label_key = jax.random.fold_in(key, 2)
             return self._through_f(label_key, gp, white, x_query, z[:queries, 0])
         factor, _ = exact.factorize(gp, white)
-        truth = exact.condition(gp, white, factor, white.y, x_query)
+        truth = exact.label_at(gp, white, factor, white.y, x_query)
         targets = truth.mean + truth.sd * z[:queries, 0]
         context = Context(white.x, kernels.matmul(factor, white.y), mask)
         return Task(context, x_query, targets, truth)

@@ -12,7 +12,7 @@ from jax import Array
 
 from ppd_icl.distributions import Normal
 from ppd_icl.likelihoods import quadrature
-from ppd_icl.likelihoods.record import Likelihood, Row
+from ppd_icl.likelihoods.record import Likelihood, Observation
 
 # The share of its way that a site moves in a sweep: at first, and at most.
 RATE, FASTEST = 0.7, 0.95
@@ -56,7 +56,7 @@ def _label_for(mean: Array, cavity: Normal, s: Array) -> Array:
 
 
 def start(
-    likelihood: Likelihood, noise: Any, row: Row, prior: Array, least: Array
+    likelihood: Likelihood, noise: Any, row: Observation, prior: Array, least: Array
 ) -> Site:
     """The site that would be right if the row were alone, with s at least `least`."""
     alone = Normal(jnp.zeros_like(prior), prior)
@@ -70,7 +70,7 @@ def start(
 def update(
     likelihood: Likelihood,
     noise: Any,
-    row: Row,
+    row: Observation,
     prior: Array,
     site: Site,
     cavity: Normal,

@@ -3,18 +3,19 @@
 import inspect
 from typing import Any
 
-from ppd_icl import naming
 from ppd_icl.errors import InputError, require
 from ppd_icl.likelihoods.bernoulli import BERNOULLI
 from ppd_icl.likelihoods.normal import NORMAL
-from ppd_icl.likelihoods.poisson import POISSON
+from ppd_icl.likelihoods.poisson import NEGATIVE_BINOMIAL, POISSON
 from ppd_icl.likelihoods.record import Likelihood
 from ppd_icl.likelihoods.student_t import DF, student_t
+from ppd_icl.support import naming
 
 LIKELIHOODS = {
     "normal": NORMAL,
     "bernoulli": BERNOULLI,
     "poisson": POISSON,
+    "negative_binomial": NEGATIVE_BINOMIAL,
     "student_t": student_t(DF),
 }
 

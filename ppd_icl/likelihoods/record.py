@@ -14,7 +14,7 @@ from ppd_icl.likelihoods import tabulated
 from ppd_icl.likelihoods.supports import SUPPORTS, Support
 
 
-class Row(NamedTuple):
+class Observation(NamedTuple):
     """What one row brings besides its features. Each field is a channel of its token.
 
     Attributes:
@@ -70,7 +70,7 @@ class Likelihood:
         """`log_density`, whether or not it has a noise."""
         return self.log_density(y, f, **{"noise": noise} if self.has_noise else {})
 
-    def of_row(self, row: Row, noise: Any) -> Callable[[Array], Array]:
+    def of_row(self, row: Observation, noise: Any) -> Callable[[Array], Array]:
         """log p(what the row says | f), as a function of f."""
         scale = jnp.sqrt(noise**2 + row.error_bar**2)
 
@@ -93,6 +93,6 @@ class Likelihood:
         return tabulated.average(self.at, self.labels, f, noise)
 
 
-def rows_of(y: Any, extra: dict[str, Any]) -> Row:
-    """A `Row` of arrays [n], with zeros for what `extra` does not have."""
-    return Row(y, *(extra.get(name, 0 * y) for name in Row._fields[1:]))
+def rows_of(y: Any, extra: dict[str, Any]) -> Observation:
+    """A `Observation` of arrays [n], with zeros for what `extra` does not have."""
+    return Observation(y, *(extra.get(name, 0 * y) for name in Observation._fields[1:]))

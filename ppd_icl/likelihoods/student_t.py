@@ -17,6 +17,9 @@ from ppd_icl.likelihoods.record import Likelihood
 
 DF = 4.0
 
+# E exp(tY) is infinite, so it is taken over this central share of the distribution.
+CENTRAL = 0.99
+
 
 @struct.dataclass
 class HeavyTailed(Mixture):
@@ -27,6 +30,14 @@ class HeavyTailed(Mixture):
     @property
     def variance(self) -> Array:
         return self.total_variance
+
+    def mgf(self, t: Array | float) -> Array:
+        """Given that Y is in its `CENTRAL` share. The parts have one centre."""
+        reach = (self.quantile((1 + CENTRAL) / 2) - self.mean)[..., None]
+        sd = self.parts.sd
+        high, low = (stats.norm.logcdf(e / sd - t * sd) for e in (reach, -reach))
+        inside = jnp.exp((t * sd) ** 2 / 2 + high) * -jnp.expm1(low - high)
+        return jnp.exp(t * self.mean) * self._average(inside) / CENTRAL
 
 
 def _average(df: float, f: Normal, noise: Array) -> HeavyTailed:

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from ppd_icl import sharding
 from ppd_icl.errors import InputError, require
 from ppd_icl.likelihoods import quadrature, tabulated
 from ppd_icl.likelihoods.record import Likelihood
 from ppd_icl.likelihoods.supports import SUPPORTS, Support
+from ppd_icl.support import sharding
 
 _SAMPLE = 256
 
@@ -34,10 +34,13 @@ def rough_f(likelihood: Likelihood, y: NDArray, offset: Any = 0) -> tuple[float,
     if not likelihood.additive:
         rows = np.arange(_SAMPLE) * len(y) // _SAMPLE
         with sharding.float64_on_host():
-            places = np.asarray(_places(likelihood, y[rows], y.std() or 1.0))
+            noise = 1.0 if likelihood.takes_exposure else y.std() or 1.0
+            places = np.asarray(_places(likelihood, y[rows], noise))
         y = places - (offset + 0 * y)[rows]
     centre = float(np.median(y))
-    spread = 1.48 * np.median(abs(y - centre)) or y.std() or abs(centre) or 1.0
+    # Half of the labels may lie at a detection limit, which is then their median.
+    half, most = np.quantile(abs(y - centre), [0.5, 0.75])
+    spread = max(1.48 * half, most / 2) or y.std() or abs(centre) or 1.0
     return centre, float(max(spread, 1) if likelihood.labels.is_discrete else spread)
 
 
@@ -70,8 +73,6 @@ def with_support(
     likelihood: Likelihood, y: NDArray, noise: float | None, latent: bool
 ) -> Likelihood:
     """A user's function, with the smallest support on which it sums to 1."""
-    if likelihood.support:
-        return likelihood
     with sharding.float64_on_host():
         try:
             shape = jax.eval_shape(likelihood.at, *np.ones(3)).shape

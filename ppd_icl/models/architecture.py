@@ -4,13 +4,13 @@ import dataclasses
 
 import flax.linen as nn
 
-from ppd_icl import kernels, naming
-from ppd_icl.constructions.record import Build
+from ppd_icl import kernels
 from ppd_icl.errors import require, require_choice
-from ppd_icl.gp.priors import TaskDistribution
 from ppd_icl.models import families
 from ppd_icl.models.family import Family
 from ppd_icl.models.network import Network
+from ppd_icl.models.settings import Settings
+from ppd_icl.support import naming
 
 PARAMETERIZATIONS = ("fixed", "theory", "learnable", "dense")
 HEADS = ("formula", "bounded", "mlp")
@@ -18,40 +18,8 @@ STARTS = ("fast", "robust", "paper")
 
 
 @dataclasses.dataclass(frozen=True)
-class Architecture:
-    """A hashable description of a model; `jit` compiles once for each.
-
-    Attributes:
-      tasks: the distribution that the model is built and trained for.
-      construction: a construction, or the name of another family, such as `pfn`.
-      parameterization: `fixed` trains nothing. `theory` trains the construction's
-        arguments, `learnable` each weight that it returns and feature scales for
-        each layer, and `dense` every channel-to-channel weight.
-      head: how a trained model's moments become ψ. `formula` has two learned
-        scales, `bounded` has none and keeps τ ≥ σ², and `mlp` is a network.
-      step: a constant step in place of the start's schedule.
-      start: the preset that says where the parameters start and how they move.
-      sink, normalize_first: see `richardson`.
-      width: of the `pfn`'s tokens.
-      attention: `full` trains each layer's K and Q as two matrices.
-      module: a Flax module to train in place of a construction; see `models.network`.
-    """
-
-    tasks: TaskDistribution = TaskDistribution()
-    construction: str | Build = "richardson"
-    depth: int = 32
-    bins: int = 256
-    parameterization: str = "learnable"
-    normalize: bool = True
-    softmax: bool = False
-    head: str = "formula"
-    step: float | None = None
-    start: str = "fast"
-    sink: bool = True
-    normalize_first: bool = False
-    width: int = 64
-    attention: str = "diagonal"
-    module: nn.Module | None = None
+class Architecture(Settings):
+    """Settings that go together, and the family that they choose."""
 
     def __post_init__(self) -> None:
         require(
@@ -109,10 +77,6 @@ class Architecture:
                 "softmax attention needs the rbf kernel with one lengthscale, and "
                 "inputs=unit_norm",
             )
-
-    @property
-    def is_fixed(self) -> bool:
-        return self.parameterization == "fixed"
 
     @property
     def family(self) -> Family:

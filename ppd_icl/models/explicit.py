@@ -1,13 +1,13 @@
 """The families whose weights a construction writes down."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from ppd_icl import bins, naming
+from ppd_icl import bins
 from ppd_icl.constructions import mixture
 from ppd_icl.constructions.record import Construction
 from ppd_icl.distributions import Normal, mix
@@ -16,29 +16,29 @@ from ppd_icl.gp import priors
 from ppd_icl.kernels import GP
 from ppd_icl.models import parameterizations
 from ppd_icl.models.family import Family, HeadOutput
+from ppd_icl.models.settings import Settings, Variables
+from ppd_icl.support import naming
 from ppd_icl.tasks import Context
-from ppd_icl.transformer import head, shared
+from ppd_icl.transformer.bin_head import bin_head
 from ppd_icl.transformer.finish import Finish, FormulaHead, MLPHead
-from ppd_icl.transformer.weights import Transformer
-
-if TYPE_CHECKING:
-    from ppd_icl.models.architecture import Architecture
-    from ppd_icl.models.model import Model
+from ppd_icl.transformer.forward import forward
+from ppd_icl.transformer.trace import trace
+from ppd_icl.transformer.weights import Transformer, moments
 
 
-def _has_free_readout(model: "Model", weights: Transformer) -> bool:
+def _has_free_readout(model: Variables, weights: Transformer) -> bool:
     """Otherwise τ is left as it is: a floor or a scale would undo its calibration."""
     return not (model.architecture.is_fixed or weights.is_readout_frozen)
 
 
-def _head(model: "Model", weights: Transformer) -> nn.Module | None:
+def _head(model: Variables, weights: Transformer) -> nn.Module | None:
     if model.architecture.head == "mlp":
         return MLPHead()
     scaled = model.architecture.head == "formula" and _has_free_readout(model, weights)
     return FormulaHead() if scaled else None
 
 
-def _finish(model: "Model", weights: Transformer) -> Finish | None:
+def _finish(model: Variables, weights: Transformer) -> Finish | None:
     params = model.params.get("head", {})
     if not _has_free_readout(model, weights):
         return Finish(params=params) if params else weights.finish
@@ -68,7 +68,7 @@ class Explicit(Family):
     def __init__(self, construction: Construction) -> None:
         self.construction = construction
 
-    def check(self, architecture: "Architecture") -> None:
+    def check(self, architecture: Settings) -> None:
         depth, least = architecture.depth, self.construction.least_depth
         require(depth >= least, f"depth is {depth}; use at least {least}")
         require(
@@ -77,30 +77,30 @@ class Explicit(Family):
             "expectation_propagation or pfn",
         )
 
-    def weights(self, model: "Model") -> Transformer:
+    def weights(self, model: Variables) -> Transformer:
         weights = parameterizations.build(self.construction, model)
         return dataclasses.replace(weights, finish=_finish(model, weights))
 
-    def init(self, model: "Model", key: Array) -> dict[str, Any]:
+    def init(self, model: Variables, key: Array) -> dict[str, Any]:
         params = parameterizations.init(self.construction, model, key)
-        if module := _head(model, dataclasses.replace(model, params=params).weights):
+        if module := _head(
+            model, self.weights(dataclasses.replace(model, params=params))
+        ):
             params["head"] = module.init(key, Normal(jnp.zeros(1), jnp.ones(1)))[
                 "params"
             ]
         return params
 
     def apply(
-        self, model: "Model", context: Context, queries: Array, remat: bool
+        self, model: Variables, context: Context, queries: Array, remat: bool
     ) -> HeadOutput:
-        normal = head.moments(
-            shared.forward(model.weights, context, queries, None, remat)
-        )
-        return HeadOutput(head.bin_head(normal, model.edges), normal)
+        normal = moments(forward(self.weights(model), context, queries, None, remat))
+        return HeadOutput(bin_head(normal, model.edges), normal)
 
     def activations(
-        self, model: "Model", context: Context, queries: Array
+        self, model: Variables, context: Context, queries: Array
     ) -> list[Array]:
-        history = shared.trace(model.weights, context, queries)
+        history = trace(self.weights(model), context, queries)
         return list(
             jnp.stack([z[..., -1] for z in history.values() if z.ndim == 3], -1)
         )
@@ -113,7 +113,7 @@ class Frozen(Explicit):
         self.written = written
         self.construction = Construction(written, trainable=False)
 
-    def weights(self, model: "Model") -> Transformer:
+    def weights(self, model: Variables) -> Transformer:
         return self.written.weights
 
 
@@ -122,25 +122,25 @@ class Mixed(Explicit):
 
     is_normal = False
 
-    def check(self, architecture: "Architecture") -> None:
+    def check(self, architecture: Settings) -> None:
         super().check(architecture)
         require(
             architecture.tasks.prior_function in priors.GRIDS,
             "the mixture construction needs settings to mix; use prior=mixture",
         )
 
-    def weights(self, model: "Model") -> Transformer:
+    def weights(self, model: Variables) -> Transformer:
         """One lane of one head: all have this structure."""
         return self.construction.build(model.gp, model.architecture.depth, 1.0)
 
     def apply(
-        self, model: "Model", context: Context, queries: Array, remat: bool
+        self, model: Variables, context: Context, queries: Array, remat: bool
     ) -> HeadOutput:
         settings, depth = model.architecture.tasks.settings(), model.architecture.depth
         assert settings is not None
         build = self.construction.build
         mixed = mix(*mixture.heads(settings, depth, context, queries, build=build))
-        return HeadOutput(head.bin_head(mixed, model.edges), mixed)
+        return HeadOutput(bin_head(mixed, model.edges), mixed)
 
 
 class Approximate(Explicit):
@@ -148,13 +148,13 @@ class Approximate(Explicit):
 
     is_normal = False
 
-    def weights(self, model: "Model") -> Transformer:
+    def weights(self, model: Variables) -> Transformer:
         depth, tasks = model.architecture.depth, model.architecture.tasks
         return self.construction.build(model.gp, depth, tasks.likelihood_record)
 
     def apply(
-        self, model: "Model", context: Context, queries: Array, remat: bool
+        self, model: Variables, context: Context, queries: Array, remat: bool
     ) -> HeadOutput:
-        f = head.moments(shared.forward(model.weights, context, queries))
+        f = moments(forward(self.weights(model), context, queries))
         label = model.architecture.tasks.likelihood_record.predictive(f, model.gp.noise)
         return HeadOutput(bins.integrate(label, model.edges), None)

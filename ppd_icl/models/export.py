@@ -10,12 +10,13 @@ from flax import struct, traverse_util
 from jax import Array
 from numpy.typing import NDArray
 
-from ppd_icl import bins, naming
+from ppd_icl import bins
 from ppd_icl.constructions import relu_head
 from ppd_icl.errors import require
 from ppd_icl.kernels import Kernel, matmul
 from ppd_icl.models.model import Model
 from ppd_icl.models.network import Network
+from ppd_icl.support import naming
 from ppd_icl.tasks import Context
 from ppd_icl.transformer import checks, dense, literal
 from ppd_icl.transformer.finish import Finish

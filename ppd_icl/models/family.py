@@ -1,6 +1,6 @@
 """A family of models: all that the loop, `evaluate` and `probe` need of one."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from jax import Array
 
@@ -8,12 +8,9 @@ from ppd_icl.bins import Binned
 from ppd_icl.constructions.record import Construction
 from ppd_icl.distributions import Mixture, Normal
 from ppd_icl.errors import InputError
+from ppd_icl.models.settings import Settings, Variables
 from ppd_icl.tasks import Context
 from ppd_icl.transformer.weights import Transformer
-
-if TYPE_CHECKING:
-    from ppd_icl.models.architecture import Architecture
-    from ppd_icl.models.model import Model
 
 
 class HeadOutput(NamedTuple):
@@ -36,21 +33,21 @@ class Family(Protocol):
     is_normal: bool = False
     schedule: tuple[int, float] | None = None
 
-    def check(self, architecture: "Architecture") -> None:
+    def check(self, architecture: Settings) -> None:
         """Refuses settings that this family cannot take."""
 
-    def init(self, model: "Model", key: Array) -> dict[str, Any]:
+    def init(self, model: Variables, key: Array) -> dict[str, Any]:
         """The first `params` of a model that has none yet."""
 
     def apply(
-        self, model: "Model", context: Context, queries: Array, remat: bool
+        self, model: Variables, context: Context, queries: Array, remat: bool
     ) -> HeadOutput:
         """The PPD at each query of one task."""
 
     def activations(
-        self, model: "Model", context: Context, queries: Array
+        self, model: Variables, context: Context, queries: Array
     ) -> list[Array]:
         """The query token before each layer and at the end, each [q, width]."""
 
-    def weights(self, model: "Model") -> Transformer:
+    def weights(self, model: Variables) -> Transformer:
         raise InputError("this model is a Flax module; its weights are in `params`")

@@ -6,22 +6,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax import Array
 
-from ppd_icl import bins
 from ppd_icl.gp import priors
-from ppd_icl.kernels import GP
 from ppd_icl.models import starts
 from ppd_icl.models.architecture import Architecture
 from ppd_icl.models.family import HeadOutput
+from ppd_icl.models.settings import Variables
 from ppd_icl.tasks import Context
 from ppd_icl.transformer.weights import Transformer
 
 
 @struct.dataclass
-class Model:
+class Model(Variables):
     """An architecture with its numbers. It passes through `jit` and `grad` whole.
 
     Attributes:
@@ -32,27 +30,6 @@ class Model:
     """
 
     architecture: Architecture = struct.field(pytree_node=False)
-    params: dict[str, Any]
-    constants: dict[str, Any]
-
-    @property
-    def gp(self) -> GP:
-        """The hyperparameters that it was built for."""
-        kernel = self.architecture.tasks.typical_gp().kernel
-        return GP(**self.constants["gp"], kernel=kernel)
-
-    @property
-    def edges(self) -> Array:
-        """The edges of its C bins, [C + 1]. Whole numbers get a bin each, from 0."""
-        limit, count = self.constants["limit"], self.architecture.bins
-        labels = self.architecture.tasks.likelihood_record.labels
-        if labels.top is not None:
-            return jnp.arange(min(count, labels.top + 1) + 1) - 0.5
-        if "low" in self.constants:
-            return bins.equal_edges(self.constants["low"], limit, count)
-        if labels.holds(np.array(-1.0)):
-            return bins.equal_edges(-limit, limit, count)
-        return bins.equal_edges(0, labels.warp(limit), count)
 
     @property
     def weights(self) -> Transformer:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -15,12 +15,9 @@ from ppd_icl.bins import Binned
 from ppd_icl.distributions import Normal
 from ppd_icl.errors import one_line_for, require
 from ppd_icl.models.family import Family, HeadOutput
+from ppd_icl.models.settings import Settings, Variables
 from ppd_icl.tasks import Context
-from ppd_icl.transformer import head
-
-if TYPE_CHECKING:
-    from ppd_icl.models.architecture import Architecture
-    from ppd_icl.models.model import Model
+from ppd_icl.transformer.bin_head import bin_head
 
 _CURE = "give it a pure `__call__(context, queries)` for one task, with no dropout"
 
@@ -53,26 +50,26 @@ class Network(Family):
 
     schedule: tuple[int, float] | None = 20_000, 1e-3
 
-    def __init__(self, architecture: "Architecture") -> None:
+    def __init__(self, architecture: Settings) -> None:
         with one_line_for("hashing the module", "give its fields tuples, not lists"):
             self.is_normal = _answers_normal(architecture.module, architecture.tasks.d)
 
-    def module(self, model: "Model") -> nn.Module:
+    def module(self, model: Variables) -> nn.Module:
         assert model.architecture.module is not None
         return model.architecture.module
 
-    def check(self, architecture: "Architecture") -> None:
+    def check(self, architecture: Settings) -> None:
         for name in ("construction", "parameterization", "head", "depth", "width"):
             require(
                 getattr(architecture, name) == getattr(type(architecture), name),
                 f"a module has its own {name}; leave that out",
             )
 
-    def init(self, model: "Model", key: Array) -> dict[str, Any]:
+    def init(self, model: Variables, key: Array) -> dict[str, Any]:
         return _start(self.module(model), key, 8, model.architecture.tasks.d)[1]
 
     def apply(
-        self, model: "Model", context: Context, queries: Array, remat: bool
+        self, model: Variables, context: Context, queries: Array, remat: bool
     ) -> HeadOutput:
         inputs, q = (_masked(context, queries), queries), len(queries)
         with one_line_for("the module", _CURE):
@@ -85,12 +82,12 @@ class Network(Family):
             "return logits [q, bins] or a `Normal` of [q], and set bins to match",
         )
         if is_normal:
-            return HeadOutput(head.bin_head(answer, model.edges), answer)
+            return HeadOutput(bin_head(answer, model.edges), answer)
         log_p = nn.log_softmax(answer.astype(queries.dtype))
         return HeadOutput(Binned(model.edges, log_p, jnp.zeros(q)), None)
 
     def activations(
-        self, model: "Model", context: Context, queries: Array
+        self, model: Variables, context: Context, queries: Array
     ) -> list[Array]:
         """What it sows as `tokens`; or else each child's output for the queries."""
         n, q, seen = len(context.y), len(queries), []
@@ -125,14 +122,14 @@ class Network(Family):
 
 
 @functools.partial(jax.jit, static_argnames="n")
-def _with_and_without_padding(model: "Model", n: int) -> list[Array]:
+def _with_and_without_padding(model: Variables, n: int) -> list[Array]:
     task = model.architecture.tasks.sample(jax.random.key(0), n, 2, jnp.int32(n // 2))
     real = jax.tree.map(lambda a: a[: n // 2], task.context)
-    answer = functools.partial(model.architecture.family.apply, model, remat=False)
+    answer = functools.partial(Network(model.architecture).apply, model, remat=False)
     return [answer(c, task.queries).binned.probabilities for c in (task.context, real)]
 
 
-def require_masked(model: "Model", n: int) -> None:
+def require_masked(model: Variables, n: int) -> None:
     """A module that took padding for data would train, and be silently wrong."""
     with jax.default_matmul_precision("highest"):
         padded, plain = jax.device_get(_with_and_without_padding(model, n))

@@ -8,7 +8,7 @@ steps of 0.01 and of 100 alike. No factor moves a 0, so there the offset is adde
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,8 @@ from jax import Array
 
 from ppd_icl.constructions.record import Construction
 from ppd_icl.errors import require
+from ppd_icl.models.settings import Settings, Variables
 from ppd_icl.transformer.weights import Block, Head, Transformer
-
-if TYPE_CHECKING:
-    from ppd_icl.models.architecture import Architecture
-    from ppd_icl.models.model import Model
 
 Arrays = dict[str, Any]
 
@@ -60,7 +57,7 @@ def _with_heads(block: Block, change: Callable[[Head], Head]) -> Block:
 
 
 def _construct(
-    construction: Construction, model: "Model", values: Arrays
+    construction: Construction, model: Variables, values: Arrays
 ) -> Transformer:
     # Only a changed setting is passed, so a function keeps its own defaults.
     settings, defaults = vars(model.architecture), type(model.architecture)
@@ -76,7 +73,7 @@ def _construct(
     return weights
 
 
-def _trained_arguments(construction: Construction, model: "Model") -> list[str]:
+def _trained_arguments(construction: Construction, model: Variables) -> list[str]:
     kind, start = model.architecture.parameterization, model.constants["start"]
     if kind == "theory" and not construction.calibrated:
         return list(start)
@@ -93,7 +90,7 @@ def _trained_arguments(construction: Construction, model: "Model") -> list[str]:
     return []
 
 
-def _leaf_rate(architecture: "Architecture") -> float:
+def _leaf_rate(architecture: Settings) -> float:
     """Few layers have little to cancel, and need all the freedom that they have."""
     if architecture.start == "robust":
         return min(max(2 / architecture.depth, LEAF_RATE), 0.5)
@@ -151,7 +148,7 @@ def _filled(weights: Transformer) -> Transformer:
     )
 
 
-def init(construction: Construction, model: "Model", key: Array) -> Arrays:
+def init(construction: Construction, model: Variables, key: Array) -> Arrays:
     """Zero offsets; for `dense`, small random ones from zero weights."""
     architecture, start = model.architecture, model.constants["start"]
     names = _trained_arguments(construction, model)
@@ -169,7 +166,7 @@ def init(construction: Construction, model: "Model", key: Array) -> Arrays:
     return params
 
 
-def build(construction: Construction, model: "Model") -> Transformer:
+def build(construction: Construction, model: Variables) -> Transformer:
     """The weights that the model's parameters stand for."""
     architecture, params = model.architecture, model.params
     start = model.constants.get("start", {})

@@ -1,6 +1,6 @@
 """A standard prior-fitted network: nothing in it knows about Gaussian processes."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import einops
 import flax.linen as nn
@@ -9,11 +9,8 @@ from jax import Array
 
 from ppd_icl.errors import require
 from ppd_icl.models.network import Network
+from ppd_icl.models.settings import Settings, Variables
 from ppd_icl.tasks import Context
-
-if TYPE_CHECKING:
-    from ppd_icl.models.architecture import Architecture
-    from ppd_icl.models.model import Model
 
 HEADS = 4
 
@@ -70,12 +67,12 @@ class Standard(Network):
     def __init__(self) -> None:
         self.is_normal = False
 
-    def module(self, model: "Model") -> nn.Module:
+    def module(self, model: Variables) -> nn.Module:
         architecture = model.architecture
         sizes = architecture.depth, architecture.width, len(model.edges) - 1
         return PFN(*sizes, architecture.tasks.has_closed_form)
 
-    def check(self, architecture: "Architecture") -> None:
+    def check(self, architecture: Settings) -> None:
         require(
             not architecture.is_fixed,
             "a pfn must be trained; use parameterization=learnable",

@@ -10,8 +10,8 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from ppd_icl import files
 from ppd_icl.errors import require
+from ppd_icl.support import files
 
 SHOWN = 5000
 

@@ -8,8 +8,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from ppd_icl import globe
 from ppd_icl.plots.canvas import SHOWN, literal, on_axis, panels, some, tidy_ticks
+from ppd_icl.tables import globe
 
 _VALUES = {"mean": "mean", "low": "5% quantile", "high": "95% quantile"}
 

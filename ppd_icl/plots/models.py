@@ -10,8 +10,11 @@ from ppd_icl.bins import equal_edges
 from ppd_icl.distributions import Normal
 from ppd_icl.plots.canvas import panels
 from ppd_icl.tasks import Context
-from ppd_icl.transformer import dense, head, shared
-from ppd_icl.transformer.weights import Transformer
+from ppd_icl.transformer import dense
+from ppd_icl.transformer.bin_head import bin_head
+from ppd_icl.transformer.forward import forward
+from ppd_icl.transformer.trace import trace
+from ppd_icl.transformer.weights import Transformer, moments
 
 
 def matrices(weights: Transformer, layer: int) -> Figure:
@@ -44,7 +47,7 @@ def channels(
     weights: Transformer, context: Context, query: np.ndarray, names: Sequence[str]
 ) -> Figure:
     """Channels over the context, in order of x[0], from light to dark by layer."""
-    history = shared.trace(weights, context, query[None])
+    history = trace(weights, context, query[None])
     order = np.argsort(context.x[:, 0])
     figure, [axes] = panels(1, len(names))
     for ax, name in zip(axes, names, strict=True):
@@ -70,9 +73,7 @@ def bins_forming(
     figure, [axes] = panels(1, len(by_depth), (3.2, 2.8), sharey=True)
     edges, y = equal_edges(-3.0, 3.0, bins), equal_edges(-3.0, 3.0, 600)
     for ax, weights in zip(axes, by_depth, strict=True):
-        binned = head.bin_head(
-            head.moments(shared.forward(weights, context, query[None])), edges
-        )
+        binned = bin_head(moments(forward(weights, context, query[None])), edges)
         density = binned.probabilities[0] / np.diff(edges)
         ax.stairs(density, edges, fill=True, alpha=0.6, label="bins")
         ax.plot(y, np.exp(truth.log_density(y)), "k", linewidth=1, label="true PPD")

@@ -69,19 +69,19 @@ def _against_observed(
 
 
 def against_observed(
-    observed: Any, summary: pd.DataFrame, target: object, title: str
+    observed: Any, summary: pd.DataFrame, target: object, title: str, ax: Any = None
 ) -> Figure:
-    figure, [[ax]] = panels(size=(5.5, 5))
+    ax = ax or panels(size=(5.5, 5))[1][0, 0]
     _against_observed(ax, observed, summary, target)
     ax.set_title(title)
-    return figure
+    return ax.figure
 
 
 def reliability(
-    observed: Any, summary: pd.DataFrame, target: object, title: str
+    observed: Any, summary: pd.DataFrame, target: object, title: str, ax: Any = None
 ) -> Figure:
     """For two classes: how often a 1 occurs, against its predicted probability."""
-    figure, [[ax]] = panels(size=(5.5, 5))
+    ax = ax or panels(size=(5.5, 5))[1][0, 0]
     rows = summary.assign(observed=np.asarray(observed)).dropna(
         subset=["mean", "observed"]
     )
@@ -103,7 +103,7 @@ def reliability(
         title=title,
     )
     ax.legend(loc="upper left", bbox_to_anchor=(0, 0.93))
-    return figure
+    return ax.figure
 
 
 def _residuals(ax: Any, along: Any, rows: pd.DataFrame, label: str) -> None:
@@ -146,7 +146,7 @@ def calibration(
         return reliability(rows.observed, rows, target, f"{name}, held out")
     figure, [[left, right], below] = panels(2, 2, (5, 4.2))
     levels, models = np.linspace(0, 1, 101), held_out.groupby("model", sort=False)
-    for (name, rows), style in zip(models, ("-", "--", ":"), strict=False):
+    for (name, rows), style in zip(models, ("-", "--", ":", "-."), strict=False):
         widths = 2 * (rows.pit.dropna() - 0.5).abs().to_numpy()
         inside = np.searchsorted(np.sort(widths), levels, "right") / max(len(widths), 1)
         left.plot(levels, inside, style, label=name)

@@ -10,7 +10,7 @@ import pandas as pd
 from ppd_icl.errors import InputError, require, warn
 from ppd_icl.tables import dates, numbers
 from ppd_icl.tables.source import Source, fold
-from ppd_icl.units import is_constant
+from ppd_icl.tables.units import is_constant
 
 # Whole numbers under the first names are identifiers. Under the second they are if
 # they count the rows: `NO` may be nitric oxide, and `hour` is a feature even then.
@@ -21,6 +21,9 @@ _COUNTER = re.compile(
     r".*id|(.*[ _./])?(n[or°]|num|number)\.?|\.\.\.1|level_0|key|serial|seq|entry|line"
     r"|sample|case|subject|observation|item"
 )
+
+# Text with more levels than these, or than half the rows, is names or notes.
+FEW_LEVELS = 30
 
 logger = logging.getLogger("ppd_icl")
 
@@ -65,7 +68,8 @@ class Reader:
         first = cells[~numbers.is_missing(cells)].head(9)
         found = dates.read(first, self.date_format)
         if numbers.is_numeric(first):
-            return bool((found.dt.strftime(self.date_format) == first).all())
+            again = found.dt.strftime(self.date_format).fillna("")
+            return [t.lstrip("0") for t in again] == [t.lstrip("0") for t in first]
         return bool(found.notna().any()) or dates.is_dated(cells)
 
     def named(self, cells: pd.DataFrame, i: int) -> pd.Series:
@@ -91,9 +95,17 @@ def _is_row_number(name: str, values: np.ndarray) -> bool:
 
 
 def default_features(
-    reader: Reader, cells: pd.DataFrame, taken: Sequence[int], has_others: bool
+    reader: Reader,
+    cells: pd.DataFrame,
+    taken: Sequence[int],
+    has_others: bool,
+    takes_more: bool = False,
 ) -> dict[int, pd.Series]:
-    """Every column that holds numbers which vary, and is no row number."""
+    """Every column that holds numbers which vary, and is no row number.
+
+    Args:
+      takes_more: also dates that vary, and text with few levels.
+    """
     source, parsed = reader.source, {}
     reasons: dict[int, str] = {}
     for i in (i for i in range(len(source.columns)) if i not in taken):
@@ -101,6 +113,12 @@ def default_features(
             is_empty = numbers.is_missing(cells[i]).all()
             kind = "dates" if reader.is_dated(cells[i]) else "text"
             reasons[i] = "empty" if is_empty else kind
+            if takes_more and not is_empty:
+                own = (reader.dates if kind == "dates" else reader.categories)(cells, i)
+                most = np.inf if kind == "dates" else min(FEW_LEVELS, len(cells) / 2)
+                if own.nunique(dropna=False) > 1 and own.nunique() <= most:
+                    parsed[i] = own
+                    del reasons[i]
             continue
         is_dated = reader.date_format and reader.is_dated(cells[i])
         parsed[i] = (reader.dates if is_dated else reader.numbers)(cells, i)

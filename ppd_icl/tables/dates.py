@@ -1,87 +1,169 @@
 """Text to dates, never by a guess between day and month; and dates to days."""
 
 import re
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from pandas.tseries.api import guess_datetime_format
 
 from ppd_icl.errors import InputError, require, warn
 from ppd_icl.tables import numbers
 
-_ISO = re.compile(r"\d{4}-\d\d?(-\d\d?([T ].*)?)?")
-_DIGITS = re.compile(r"\d{1,4}([-/.])\w{1,9}\1\d{1,4}( .*)?")
 _MICROSECONDS_A_DAY = 86_400e6
+_ORDERS = "%d/%m/%Y", "%m/%d/%Y"
+_DIGITS = re.compile(r"\d{1,4}([-/.])\w{1,9}\1\d{1,4}( .*)?")
+
+# A cell's *shape* has 0 for each digit. These patterns are for shapes.
+_ZEROS = str.maketrans("123456789", "0" * 9)
+_ISO = re.compile(r"0000-00?(-00?)?|(0000-00?-00?|0{8})[T ][0:.]+ ?(Z|[+-][0:]+)?")
+_TIME = re.compile(
+    r"00?(?=:00(?!0)|[0.]* ?[AP]M)([:.]00)?([:.]00)?([.,]0+)?( ?[AP]M)?"
+    r"( ?(?:UTC|GMT|Z))?( ?[+-]00:?00$)?",
+    re.IGNORECASE,
+)
+_ZONE = re.compile(r":00.*(Z|[+-]00(:?00)?)$|UTC|GMT")
+
+_YEAR = pd.date_range("2001", periods=365)
+_NAMES = {"%B": set(_YEAR.month_name()), "%A": set(_YEAR.day_name())}
+_WORDS = {name.lower(): code for code, names in _NAMES.items() for name in names}
+_WORDS |= {name[:3]: code.lower() for name, code in _WORDS.items()} | {"sept": "%bt"}
+_WORDS |= {word: word for word in ("t", "st", "nd", "rd", "th", "at")}
 
 
-def _forms(cell: str) -> list[str]:
-    """The formats that this cell may be in."""
-    if _ISO.fullmatch(cell):
-        return ["ISO8601"]
-    if len(cell) > 60 or numbers.looks_numeric(cell):
-        return []
-    with warnings.catch_warnings(action="ignore"):  # It warns of the order not asked.
-        forms = {guess_datetime_format(cell, first) for first in (False, True)}
+def _time_format(time: re.Match[str]) -> str:
+    minutes, seconds, fraction, half, name, offset = (g or "" for g in time.groups())
+    parts = (minutes, "%M"), (seconds, "%S"), (fraction, "%f")
+    clock = "".join(found[0] + code for found, code in parts if found)
+    zone = name + (offset and offset.rstrip("+-0:") + "%z")
+    return (f"%I{clock}{half[:-2]}%p" if half else f"%H{clock}") + zone
+
+
+def _format(shape: str, is_day_first: bool) -> str | None:
+    """What reads cells of this shape, if they have a month and a four-digit year.
+
+    pandas' own guess fails on `3:00 PM`, `JAN` and `May`, and its reading without a
+    format swaps day and month from cell to cell.
+    """
+    if _ISO.fullmatch(shape):
+        return "ISO8601"
+    if len(shape) > 60 or "%" in shape or numbers.looks_numeric(shape):
+        return None
+    day, _, clock = shape.rpartition(" ")
+    is_bare = clock in ("00", "0000", "000000")  # A time with no colon.
+    if (
+        is_bare
+        and "%d" in (form := _format(day, is_day_first) or "")
+        and "%H" not in form
+    ):
+        return f"{form} {'%H%M%S'[: len(clock)]}"
+    time = re.search(rf"(?<![0.+]){_TIME.pattern}", shape, _TIME.flags)
+    day = shape[: time.start()] + "\0" + shape[time.end() :] if time else shape
+    form = re.sub(r"[^\W\d]+", lambda word: _WORDS.get(word[0].lower(), "?"), day)
+    sizes = [len(digits) for digits in re.findall("0+", form)]
+    is_named = "%b" in form.lower()
+    count = len(sizes) - 1 + is_named
+    if "?" in form or sorted(sizes)[-1:] != [4] or sum(k > 2 for k in sizes) > 1:
+        return None
+    if count not in (1, 2) or form.lower().count("%b") > 1:
+        return None
     # Nobody writes the year, the day, and then the month.
-    return sorted(f for f in forms if f and "%Y" in f and not re.match("%Y.%d", f))
+    is_day_first = is_named or (is_day_first and count == 2 and sizes[0] < 4)
+    codes = iter(("%d", "%m") if is_day_first else ("%m", "%d"))
+    form = re.sub("0+", lambda run: "%Y" if len(run[0]) == 4 else next(codes), form)
+    return form.replace("\0", _time_format(time)) if time else form
+
+
+def read(cells: pd.Series, form: str) -> pd.Series:
+    """In UTC, with NaT for what does not fit. pandas would read `today` as a date."""
+    cells = cells.where(cells.str.contains(r"\d", na=False))
+    try:
+        found = pd.to_datetime(cells, format=form, errors="coerce", utc=True)
+    except (ValueError, re.error):
+        raise InputError(
+            f"{form!r} is no date format; give one such as %d/%m/%Y"
+        ) from None
+    return found.dt.as_unit("us")
+
+
+def _by_shape(cells: pd.Series, is_day_first: bool) -> pd.Series:
+    forms = (shapes := cells.str.translate(_ZEROS)).map(
+        {shape: _format(shape, is_day_first) or "%Y-%m-%d" for shape in set(shapes)}
+    )
+    # Before pandas 3, a time with no offset would take that of the row before.
+    groups = cells.groupby([forms, shapes.where(forms == "ISO8601", "")])
+    return pd.concat(read(own, form) for (form, _), own in groups).sort_index()
 
 
 def is_dated(cells: pd.Series) -> bool:
     """Whether most of the first cells with a value look like dates."""
-    first = cells[~numbers.is_missing(cells)].head(9)
-    found = [bool(_DIGITS.fullmatch(cell) or _forms(cell)) for cell in first]
-    return 2 * sum(found) > len(found)
+    first = cells[~numbers.is_missing(cells)].head(9).reset_index(drop=True)
+    shaped = [bool(_format(cell.translate(_ZEROS), True)) for cell in first]
+    found = np.array([bool(_DIGITS.fullmatch(cell)) for cell in first], bool)
+    for is_day_first in (False, True) * any(shaped):  # 12-1001 is a code.
+        found |= (_by_shape(first, is_day_first).dt.year >= 1600).to_numpy()
+    return 2 * found.sum() > len(found)
 
 
-def read(cells: pd.Series, form: str) -> pd.Series:
-    try:
-        return pd.to_datetime(cells, format=form, errors="coerce", utc=True)
-    except ValueError:
-        raise InputError(
-            f"{form!r} is no date format; give one such as %d/%m/%Y"
-        ) from None
+def _readings(cells: pd.Series, form: str | None) -> dict[str, pd.Series]:
+    """A format that does not fit all cells still says if the day comes first."""
+    if not form:
+        return {order: _by_shape(cells, order == _ORDERS[0]) for order in _ORDERS}
+    if (found := read(cells, form)).notna().all():
+        return {form: found}
+    if not re.search("%d.*%m|%m.*%d", form):
+        return {form: found} | _readings(cells, None)
+    order = _ORDERS[form.index("%m") < form.index("%d")]
+    return {form: found} | {order: _by_shape(cells, order == _ORDERS[0])}
 
 
 def parse(
     cells: pd.Series, form: str | None, where: Callable[[Any], str]
 ) -> tuple[pd.Series, str | None]:
-    """The dates, and the format that they showed. With any offsets they are in UTC.
+    """The dates, and the order that they showed. With any offsets they are in UTC.
 
     Args:
       where: names the cell with this index, for a message.
     """
-    cells = cells.mask(numbers.is_missing(cells))
-    present = cells.dropna()
+    index, cells = cells.index, cells.reset_index(drop=True)
+    present = cells[~numbers.is_missing(cells)]
     if present.empty:
-        return pd.to_datetime(cells), form
-    forms = [form] if form else sorted({f for c in present.head(9) for f in _forms(c)})
-    readings = {each: read(cells, each) for each in forms or ["ISO8601"]}
-    # The ISO form is never ambiguous, so it is read under any format.
-    is_iso = present.str.fullmatch(_ISO.pattern).all()
-    if is_iso and max(dates.count() for dates in readings.values()) < len(present):
-        readings["ISO8601"] = read(cells, "ISO8601")
+        return pd.Series(pd.NaT, index, "datetime64[us]", cells.name), form
+    readings = _readings(present, form)
     best = max(readings, key=lambda each: readings[each].count())
-    dates = readings[best]
-    if len(bad := present[dates[cells.notna()].isna()]):
+    if len(bad := present[(dates := readings[best]).isna()]):
         raise InputError(
-            f"{where(bad.index[0])}: cannot read {bad.iloc[0][:40]!r} as a date; write "
-            "it as 2012-01-31, or give --date_format, such as %d/%m/%y"
+            f"{where(index[bad.index[0]])}: cannot read {bad.iloc[0][:40]!r} as a "
+            "date; write it as 2012-01-31, or give --date_format, such as %d/%m/%y"
         )
     rivals = [k for k, other in readings.items() if other.count() == dates.count()]
     require(
         all(readings[each].equals(dates) for each in rivals),
-        f"{where(present.index[0])}: {present.iloc[0]!r} could have the day or the "
-        f"month first; give --date_format={' or '.join(rivals)}",
+        f"{where(index[present.index[0]])}: {present.iloc[0]!r} could have the day or "
+        f"the month first; give --date_format={' or '.join(rivals)}",
     )
-    has_offset = present.str.contains(r":\d\d.*(?:Z|UTC|[+-]\d\d(?::?\d\d)?)$")
+    if "%y" in best and np.ptp(dates.dt.year) > 50:
+        warn(
+            f"{where(index[dates.idxmax()])}: two-digit years up to 68 are taken as "
+            f"20xx and the others as 19xx, so these run from {dates.min().year} to "
+            f"{dates.max().year}; if that is wrong, write years with four digits"
+        )
+    shapes = present.str.translate(_ZEROS)
+    has_offset = shapes.isin([shape for shape in set(shapes) if _ZONE.search(shape)])
     if has_offset.any() and not has_offset.all():
-        warn(f"{where(has_offset.idxmin())}: a time with no offset is taken as UTC")
+        place = where(index[has_offset.idxmin()])
+        warn(f"{place}: a time with no offset is taken as UTC")
     dates = dates if has_offset.any() else dates.dt.tz_localize(None)
-    return dates, best if len(rivals) == 1 else None
+    return dates.reindex(cells.index).set_axis(index), best if rivals == [
+        best
+    ] else form
+
+
+def has_short_year(level: str) -> bool:
+    """Whether it is a month as spreadsheets show it, such as Nov-21."""
+    found = re.fullmatch(r"([a-z]+)[-/ ]\d\d", level.lower())
+    return bool(found and _WORDS.get(found[1], "").lower().startswith("%b"))
 
 
 def to_days(values: pd.Series) -> NDArray:
@@ -94,17 +176,3 @@ def from_days(days: NDArray) -> pd.Series:
     """As durations, rounded to 10 µs, which is more than `to_days` loses."""
     ticks = np.round(days * _MICROSECONDS_A_DAY, -1)
     return pd.Series(ticks.astype("timedelta64[us]"))
-
-
-def warn_if_packed(name: object, values: NDArray) -> None:
-    """20120131 is followed by 20120201, seventy later."""
-    values = values[:2000][~np.isnan(values[:2000])]
-    is_packed = len(values) > 1 and np.all((values % 1 == 0) & (values > 18e6))
-    if is_packed and values.max() < 22e6:
-        text = pd.Series(values.astype(np.int64).astype(str))
-        if read(text, "%Y%m%d").notna().all():
-            warn(
-                f"{name!r} looks like dates written as {text[0]}, and is used as a "
-                "number, which jumps at each month's end; name it in --features with "
-                "--date_format=%Y%m%d, or convert it with pandas.to_datetime"
-            )

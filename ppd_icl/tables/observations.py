@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppd_icl import limits
 from ppd_icl.errors import InputError, require, warn
-from ppd_icl.files import PathLike
-from ppd_icl.tables import dates, numbers
+from ppd_icl.support import limits
+from ppd_icl.support.files import PathLike
+from ppd_icl.tables import numbers
 from ppd_icl.tables.columns import Reader, default_features
+from ppd_icl.tables.schema import warn_if_packed
 from ppd_icl.tables.source import Source, fold, open_table
 
 _TOTAL = r"(grand|sub)?[ -]?totals?"
@@ -71,9 +72,21 @@ def _two_classes(
     return f"{name}={spellings.iloc[1]}", is_second.mask(keys.isna())
 
 
+def _open(
+    path: PathLike, target: str | Sequence[str], others: list[str], encoding: str | None
+) -> tuple[Source, list[int]]:
+    """With the targets' places. `a,b` is two targets, unless a column has that name."""
+    names = [target] if isinstance(target, str) else list(target)
+    parts = target.split(",") if isinstance(target, str) else names
+    source = open_table(path, others, encoding, [*names, *parts])
+    names = names if all(map(source.matches, names)) else parts
+    require(names, "no target is named; give a column's name")
+    return source, list(map(source.find, names))
+
+
 def _read(
     path: PathLike,
-    target: str,
+    target: str | Sequence[str],
     features: Sequence[str] | None,
     decimal: str | None,
     encoding: str | None,
@@ -81,24 +94,28 @@ def _read(
     classes: bool,
     categorical: Sequence[str],
     date_format: str | None,
-) -> tuple[pd.DataFrame, pd.Series, dict[str, pd.Series], pd.Index]:
+    adaptive: bool = False,
+) -> tuple[pd.DataFrame, Any, dict[str, pd.Series], pd.Index]:
     """Also the lines of all rows, complete or not."""
     asked = {key: name for key, name in named.items() if name}
-    wanted = [target, *asked.values(), *(features or ()), *categorical]
-    source = open_table(path, wanted, encoding)
+    wanted = [*asked.values(), *(features or ()), *categorical]
+    source, targets = _open(path, target, wanted, encoding)
     cells = _cells(source, len(features or ()))
     reader = Reader(source, decimal, date_format)
     _refuse_summary_rows(source, cells)
-    at, places = source.find(target), {k: source.find(v) for k, v in asked.items()}
+    places = {k: source.find(v) for k, v in asked.items()}
     chosen, labelled = (
         list(map(source.find, names or ())) for names in (features, categorical)
     )
     # What splits the rows may be a feature too.
-    taken = [at, *(i for key, i in places.items() if key not in ("groups", "time"))]
+    taken = [
+        *targets,
+        *(i for key, i in places.items() if key not in ("groups", "time")),
+    ]
     parsed = {i: reader.categories(cells, i) for i in labelled}
     if not features:
         others = [*taken, *labelled, *(i for k, i in places.items() if k == "groups")]
-        parsed |= default_features(reader, cells, others, bool(labelled))
+        parsed |= default_features(reader, cells, others, bool(labelled), adaptive)
     chosen = chosen + [i for i in sorted(parsed) if i not in chosen]
     names = [source.columns[i] for i in (*chosen, *taken)]
     require(
@@ -106,11 +123,17 @@ def _read(
         f"a column is used twice among {', '.join(names)}; name each feature once, and "
         "not the target",
     )
-    shown, sides = source.columns[at], np.zeros(len(cells))
-    if classes:
-        shown, parsed[at] = _two_classes(cells, reader, at, shown)
-    else:
-        cells[at], sides = numbers.split_censored(cells[at])
+    shown, sides = [source.columns[at] for at in targets], np.zeros(len(cells))
+    for j, at in enumerate(targets):
+        if classes:
+            shown[j], parsed[at] = _two_classes(cells, reader, at, shown[j])
+        else:
+            cells[at], sides = numbers.split_censored(cells[at])
+        require(
+            len(targets) == 1 or not np.any(sides),
+            f"{shown[j]!r} has censored cells, which several targets do not work with; "
+            "fit one target at a time",
+        )
     methods = dict.fromkeys([*chosen, *places.values()], reader.named)
     methods |= dict.fromkeys(taken, reader.numbers)
     if "groups" in places and places["groups"] not in chosen:
@@ -119,17 +142,19 @@ def _read(
         source.columns[i]: parsed[i] if i in parsed else method(cells, i)
         for i, method in methods.items()
     }
-    rows = _complete_rows(pd.DataFrame(table, cells.index), str(path))
+    needed = [source.columns[i] for i in (*targets, *places.values())]
+    rows = _complete_rows(pd.DataFrame(table, cells.index), str(path), needed, adaptive)
     keywords = {key: rows[source.columns[i]] for key, i in places.items()}
     if (censored := pd.Series(sides, cells.index)[rows.index]).any():
         keywords["censored"] = censored
-    X, y = rows.iloc[:, : len(chosen)], rows[source.columns[at]].rename(shown)
-    return X, y, keywords, cells.index
+    X = rows.iloc[:, : len(chosen)]
+    y = rows[[source.columns[at] for at in targets]].set_axis(shown, axis=1)
+    return X, y.squeeze(axis=1), keywords, cells.index
 
 
 def read_observations(
     path: PathLike,
-    target: str,
+    target: str | Sequence[str],
     features: Sequence[str] | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
@@ -141,7 +166,8 @@ def read_observations(
     group_column: str | None = None,
     time_column: str | None = None,
     classes: bool = False,
-) -> tuple[pd.DataFrame, pd.Series, dict[str, pd.Series]]:
+    adaptive: bool = False,
+) -> tuple[pd.DataFrame, Any, dict[str, pd.Series]]:
     """Reads a CSV file with all that `fit` and `cross_validate` can take from one.
 
     A target such as `<0.2` or `>5` is censored.
@@ -152,38 +178,41 @@ def read_observations(
       noise_column, exposure_column: become `noise_sd` and `exposure`.
       group_column, time_column: become `groups` and `time`, for `cross_validate`.
       classes: the target has any two labels, which become 0 and 1 in sorted order.
+      adaptive: read it for `AdaptiveRegressor`. Rows with missing features stay, and
+        dates and text with few levels are features by default.
 
     Returns:
       X, y and the keywords of `fit(X, y, **keywords)`, indexed by line of the file.
     """
     named = {"noise_sd": noise_column, "exposure": exposure_column}
     named |= {"groups": group_column, "time": time_column}
-    options = named, classes, categorical, date_format
+    options = named, classes, categorical, date_format, adaptive
     return _read(path, target, features, decimal, encoding, *options)[:3]
 
 
 def read_training(
     path: PathLike,
-    target: str,
+    target: str | Sequence[str],
     features: Sequence[str] | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
     *,
     categorical: Sequence[str] = (),
     date_format: str | None = None,
-) -> tuple[pd.DataFrame, pd.Series]:
+) -> tuple[pd.DataFrame, Any]:
     """The complete rows of a CSV file: numbers as float64, dates and categories.
 
     Args:
       path: the CSV file.
-      target: the name of the column to predict.
+      target: the name of the column to predict; or several, as a list or as `a,b`.
       features: by default every column of numbers that vary, but no row numbers. Dates
         and text are features when they are named.
       decimal, encoding, date_format: needed only where the file does not show them.
       categorical: further features, which are categories even if they hold numbers.
 
     Returns:
-      X, [n, features], and y, [n], indexed by line of the file.
+      X, [n, features], and y, [n], indexed by line of the file. Several targets are a
+      DataFrame, [n, k].
     """
     given = path, target, features, decimal, encoding
     X, y, keywords, lines = _read(*given, {}, False, categorical, date_format)
@@ -196,23 +225,30 @@ def read_training(
     return X.set_axis(places), y.set_axis(places)
 
 
-def _complete_rows(table: pd.DataFrame, path: str) -> pd.DataFrame:
-    complete, missing = table.dropna(), table.isna().sum()
+def _complete_rows(
+    table: pd.DataFrame, path: str, needed: list[str], keeps_holes: bool
+) -> pd.DataFrame:
+    """With `keeps_holes`, only the `needed` columns must be complete."""
+    checked = table.loc[:, table.columns.isin(needed) | (not keeps_holes)]
+    complete, missing = table[checked.notna().all(axis=1)], checked.isna().sum()
+    cure = "; --adaptive keeps those that have a target" * bool(
+        missing.drop(needed).any()
+    )
     where = ", ".join(
         f"{count} in {name!r}" for name, count in missing[missing > 0].items()
     )
     require(
         len(complete),
         f"no row of {path} is complete (missing: {where}); fill them in, or choose "
-        "other --features",
+        f"other --features{cure}",
     )
     if len(complete) < len(table):
         warn(
             f"{len(table) - len(complete)} of {len(table)} rows of {path} have missing "
-            f"values and are left out ({where})"
+            f"values and are left out ({where}){cure}"
         )
     for name, values in complete.select_dtypes(float).items():
-        dates.warn_if_packed(name, values.to_numpy())
+        warn_if_packed(name, values.to_numpy())
         least = values.min()
         if least in _CODES and values[values > least].min() > least / 2:
             warn(

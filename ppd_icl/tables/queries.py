@@ -8,10 +8,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ppd_icl import globe
 from ppd_icl.errors import require
-from ppd_icl.files import PathLike
-from ppd_icl.tables import numbers
+from ppd_icl.support.files import PathLike
+from ppd_icl.tables import globe, numbers
 from ppd_icl.tables.columns import Reader
 from ppd_icl.tables.schema import CATEGORY, DATE, DURATION, TIMES, ZONED, Schema
 from ppd_icl.tables.source import fold, open_table
@@ -129,6 +128,11 @@ class Grid:
         def axis(i: int, values: NDArray) -> NDArray:
             if i in levels:
                 return np.arange(float(self.shape[i]))
+            values = values[~np.isnan(values)]
+            require(
+                len(values),
+                f"{self.names[i]!r} is empty, and has no grid; leave it out",
+            )
             if i == longitude:
                 return globe.written_like(np.linspace(*globe.arc(values), size), values)
             steps = np.linspace(values.min(), values.max(), size)

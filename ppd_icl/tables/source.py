@@ -10,11 +10,11 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-import charset_normalizer
+import chardet
 import pandas as pd
 
 from ppd_icl.errors import InputError, require
-from ppd_icl.files import PathLike
+from ppd_icl.support.files import PathLike
 from ppd_icl.tables import numbers
 
 SEPARATORS = ",;\t| "
@@ -22,11 +22,11 @@ SEPARATORS = ",;\t| "
 # The header is looked for in this many rows.
 _HEAD_ROWS = 200
 
-# Bytes in a line, and characters in a cell.
+# Characters in a line, or in a cell.
 MAX_LINE = 2**25
 
-_NARROW, _WIDE = ["utf_8", "cp1252"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-_ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1", b"%PDF")
+_MARKED = "utf-8-sig", "utf-16", "utf-32"
+_ENCODINGS = *_MARKED, "utf-8", "utf-16-le", "utf-16-be", "cp1252"
 
 logger = logging.getLogger("ppd_icl")
 
@@ -36,56 +36,48 @@ def fold(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def _is_wide(data: bytes) -> bool:
-    """UTF-16 and UTF-32 have a mark, or zero bytes all through their plain letters."""
-    return data.startswith((b"\xff\xfe", b"\xfe\xff")) or (
-        4 * data[:64].count(0) >= len(data[:64]) > 0
+def _encoding(path: Path, given: str | None) -> str:
+    data = path.read_bytes()
+    found = chardet.detect(
+        data,
+        max_bytes=len(data) + 1,
+        include_encodings=_ENCODINGS,
+        no_match_encoding=None,
+        compat_names=False,
     )
-
-
-def _refuse_what_is_no_table(path: Path, data: bytes) -> None:
     require(
-        not data.startswith(_ARCHIVES),
+        found["mime_type"] in ("text/plain", "application/octet-stream"),
         f"{path} is a workbook or an archive, not text; save it as CSV",
     )
-    if not _is_wide(data) and (place := data.find(0)) >= 0:
-        line = max(data.count(end, 0, place) for end in b"\n\r") + 1
+    is_marked = found["encoding"] in _MARKED
+    encoding = (not is_marked and given) or found["encoding"] or "utf-8"
+    try:
+        _check_text(path, data.decode(encoding))
+    except (LookupError, UnicodeError):
+        raise InputError(
+            f"{path} cannot be read as {encoding!r}; save it as CSV in UTF-8, or give "
+            "an --encoding like cp1250"
+        ) from None
+    if encoding == "cp1252" and not given and not data.isascii():
+        logger.info(f"{path} is read as Windows-1252; --encoding sets another")
+    return encoding
+
+
+def _check_text(path: Path, text: str) -> None:
+    if (place := text.find("\0")) >= 0:
+        line = max(text.count(end, 0, place) for end in "\n\r") + 1
         raise InputError(
             f"{path}, row {line} has a NUL byte, so the file is damaged or is not "
             "text; remove the byte, or export the table again"
         )
     start = 0
-    while start + MAX_LINE < len(data):
-        start = 1 + max(data.rfind(end, start, start + MAX_LINE) for end in b"\n\r")
+    while start + MAX_LINE < len(text):
+        start = 1 + max(text.rfind(end, start, start + MAX_LINE) for end in "\n\r")
         require(
             start,
             f"{path} has a line of over {MAX_LINE // 2**20} MiB; give a CSV file with "
             "each row on a line of its own",
         )
-
-
-def _encoding(path: Path, given: str | None) -> str:
-    data = path.read_bytes()
-    _refuse_what_is_no_table(path, data)
-    # Numbers and symbols are no prose, so the library is told to reject nothing.
-    isolation = _WIDE if _is_wide(data) else _NARROW
-    found = charset_normalizer.from_bytes(data, cp_isolation=isolation, threshold=1e9)
-    match = next((m for m in found if m.encoding == "utf_8"), found.best())
-    if given and not (match and match.bom):
-        try:
-            data.decode(given)
-        except (LookupError, UnicodeError):
-            raise InputError(
-                f"{path} cannot be read as {given!r}; give an --encoding like cp1250"
-            ) from None
-        return given
-    if match is None:
-        raise InputError(
-            f"{path} is in no known encoding; save it as UTF-8, or give --encoding"
-        )
-    if match.encoding == "cp1252":
-        logger.info(f"{path} is read as Windows-1252; --encoding sets another")
-    return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
 
 
 def _records(
@@ -133,12 +125,14 @@ class Source:
     header_line: int
     columns: tuple[str, ...]
 
-    def find(self, name: str) -> int:
-        """The position of a column; an exact match wins over a loose one."""
+    def matches(self, name: str) -> list[int]:
+        """The positions of a name; an exact match wins over a loose one."""
         found = [i for i, column in enumerate(self.columns) if column == name.strip()]
-        found = found or [
-            i for i, c in enumerate(self.columns) if fold(c) == fold(name)
-        ]
+        return found or [i for i, c in enumerate(self.columns) if fold(c) == fold(name)]
+
+    def find(self, name: str) -> int:
+        """The position of the one column of that name."""
+        found = self.matches(name)
         require(
             found,
             f"{self.path} has no column {name!r}; its columns are "
@@ -223,9 +217,15 @@ def _header(
 
 
 def open_table(
-    path: PathLike, wanted: Sequence[str], encoding: str | None = None
+    path: PathLike,
+    wanted: Sequence[str],
+    encoding: str | None = None,
+    likely: Sequence[str] = (),
 ) -> Source:
-    """The reading of a file under which its header holds the wanted columns."""
+    """The reading of a file under which its header holds the wanted columns.
+
+    Those that are only `likely` help to find the header, and may be absent.
+    """
     path = Path(path)
     require(
         path.is_file(),
@@ -237,7 +237,7 @@ def open_table(
     for separator in SEPARATORS:
         head = list(itertools.islice(_records(lines, separator), _HEAD_ROWS))
         if any(any(cells) for _, cells in head):
-            readings[separator] = _header(head, wanted)
+            readings[separator] = _header(head, [*wanted, *likely])
     require("," in readings, f"{path} is empty; give a CSV file with a header and rows")
     if len(readings[","][2]) > 1:  # Spaces are the last resort: names may hold them.
         readings.pop(" ", None)

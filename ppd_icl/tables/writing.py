@@ -9,7 +9,7 @@ from typing import IO
 
 import pandas as pd
 
-from ppd_icl import files
+from ppd_icl.support import files
 from ppd_icl.tables import dates, numbers
 
 

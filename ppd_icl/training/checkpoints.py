@@ -16,8 +16,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 from flax import traverse_util
 
-from ppd_icl import files
 from ppd_icl.errors import InputError
+from ppd_icl.support import files
 
 FORMAT_VERSION = 2
 

@@ -6,8 +6,8 @@ from typing import Any
 import flax.linen as nn
 import numpy as np
 
-from ppd_icl import naming
 from ppd_icl.errors import InputError, require
+from ppd_icl.support import naming
 from ppd_icl.transformer.finish import Finish
 from ppd_icl.transformer.weights import Block, FeedForward, Head, Layer, Transformer
 

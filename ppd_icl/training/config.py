@@ -9,12 +9,13 @@ import flax.linen as nn
 import numpy as np
 import optax
 
-from ppd_icl import likelihoods, naming
+from ppd_icl import likelihoods
 from ppd_icl.errors import InputError, require, require_choice
 from ppd_icl.gp import priors, simulators
 from ppd_icl.gp.priors import TaskDistribution
 from ppd_icl.likelihoods.record import Likelihood
 from ppd_icl.models.architecture import STARTS, Architecture
+from ppd_icl.support import naming
 from ppd_icl.training import codecs
 from ppd_icl.training.losses import LOSSES
 

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from ppd_icl import naming
+from ppd_icl.support import naming
 from ppd_icl.training import config as configs
 from ppd_icl.training import step
 from ppd_icl.training.losses import LOSSES
@@ -38,9 +38,9 @@ def environment() -> str:
 
 def _pieces(value: Any) -> Iterator[Any]:
     """All of a program but its names and its places in the source."""
-    if isinstance(value, core.ClosedJaxpr):
-        yield from _pieces((value.consts, value.jaxpr))
-    elif isinstance(value, core.Jaxpr):
+    if isinstance(value, core.ClosedJaxpr | core.Jaxpr):  # One class from jax 0.11.
+        yield from _pieces(getattr(value, "consts", ()))
+        value = getattr(value, "jaxpr", value)
         made = [v for eqn in value.eqns for v in eqn.outvars]
         index = {v: i for i, v in enumerate([*value.constvars, *value.invars, *made])}
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppd_icl import files
 from ppd_icl.errors import InputError
+from ppd_icl.support import files
 
 Rows = list[dict[str, Any]]
 
@@ -23,7 +23,7 @@ def require_tensorboard() -> Any:
         import tensorboardX
     except ImportError:
         raise InputError(
-            'TensorBoard needs its extra; run pip install ".[tensorboard]"'
+            "TensorBoard needs tensorboardX; run pip install tensorboardX"
         ) from None
     return tensorboardX
 

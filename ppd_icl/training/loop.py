@@ -12,11 +12,11 @@ import pandas as pd
 import tqdm
 from jax.sharding import Mesh
 
-from ppd_icl import files, limits, sharding
 from ppd_icl.errors import DivergenceError, InputError, require
 from ppd_icl.models import model as models
 from ppd_icl.models import network
 from ppd_icl.models.model import Model
+from ppd_icl.support import files, limits, sharding
 from ppd_icl.training import config as configs
 from ppd_icl.training import history, preemption
 from ppd_icl.training import step as steps

@@ -9,13 +9,13 @@ import chex
 import jax
 import numpy as np
 
-from ppd_icl import files, naming
 from ppd_icl.errors import InputError, require, warn
 from ppd_icl.gp import priors
 from ppd_icl.kernels import GP
 from ppd_icl.models import families
 from ppd_icl.models.explicit import Written
 from ppd_icl.models.model import Model
+from ppd_icl.support import files, naming
 from ppd_icl.training import codecs
 from ppd_icl.training import config as configs
 from ppd_icl.transformer.weights import Transformer
@@ -68,16 +68,11 @@ def to_dict(model: Model) -> dict[str, Any]:
     return {"settings": settings, **variables, "weights": weights}
 
 
-def _is_found(name: Any, allow: naming.Allowed, source: object) -> bool:
+def _is_found(name: Any) -> bool:
     if not naming.is_foreign(name):
         return True
-    if "<" in name or name == "functools:partial":  # It never had a name.
-        return False
-    naming.refuse_standard(name, name.partition(":")[0])
-    if not naming.is_allowed(name, allow):
-        return False
-    naming.admit([name], allow, source)
-    return naming.is_importable(name)
+    had_name = "<" not in name and name != "functools:partial"
+    return had_name and naming.is_importable(name)
 
 
 def _gives(settings: dict[str, Any], variables: Any, weights: Transformer) -> bool:
@@ -95,6 +90,11 @@ def from_dict(
     stored: dict[str, Any], allow: naming.Allowed = None, source: object = "the model"
 ) -> Model:
     """The stored weights decide the answers. Code that agrees keeps `params` live."""
+    with naming.loading(source, allow):
+        return _restored(stored, source)
+
+
+def _restored(stored: dict[str, Any], source: object) -> Model:
     settings, encoded = dict(stored["settings"]), stored.get("weights")
     variables = jax.tree.map(
         lambda leaf: np.asarray(leaf, np.float32),
@@ -102,13 +102,12 @@ def from_dict(
         is_leaf=lambda node: not isinstance(node, dict | tuple),
     )
     optional = _optional(settings, encoded)
-    known = {"module", "kernel", "likelihood", "prior", "construction"} - set(optional)
-    needed = [encoded, *(settings.get(name) for name in known)]
-    naming.admit(naming.names_in(needed), allow, source)
-    for name in naming.names_in(needed):
-        naming.resolve(name, {}, "function")
     weights = codecs.decode(encoded)
-    absent = [name for name in optional if not _is_found(settings[name], allow, source)]
+    absent = [name for name in optional if not _is_found(settings[name])]
+
+    for name in {"prior", "construction", "kernel", "likelihood"} - set(optional):
+        if naming.is_name(settings.get(name)):  # Some are next resolved when used.
+            naming.resolve(settings[name], {}, name)
 
     def without_prior() -> priors.Absent:
         gp = GP(**variables[1]["gp"])

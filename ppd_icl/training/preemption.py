@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 import jax
 from jax.experimental import multihost_utils
 
+from ppd_icl.support import signals
+
 EXIT_STATUS = 128 + signal.SIGTERM
 
 
@@ -19,7 +21,8 @@ def watched() -> Iterator[Callable[[int], bool]]:
         yield multihost_utils.reached_preemption_sync_point
         return
     asked = threading.Event()
-    is_free = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    before = signal.getsignal(signal.SIGTERM)
+    is_free = before in (signal.SIG_DFL, signals.interrupt)
     if not (is_free and threading.current_thread() is threading.main_thread()):
         yield lambda step: False
         return
@@ -27,6 +30,6 @@ def watched() -> Iterator[Callable[[int], bool]]:
     try:
         yield lambda step: asked.is_set()
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, before)
     if asked.is_set():  # It came during the last save.
         raise SystemExit(EXIT_STATUS)

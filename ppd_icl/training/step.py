@@ -12,11 +12,11 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
 
-from ppd_icl import naming, sharding
 from ppd_icl.errors import one_line_for
 from ppd_icl.gp import priors
 from ppd_icl.models import model as models
 from ppd_icl.models.model import Model
+from ppd_icl.support import naming, sharding
 from ppd_icl.tasks import Task, padded_size
 from ppd_icl.training.config import Config
 from ppd_icl.training.losses import LOSSES

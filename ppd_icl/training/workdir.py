@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppd_icl import files, naming
 from ppd_icl.errors import require, warn
+from ppd_icl.support import files, naming
 from ppd_icl.training import checkpoints, fingerprints, model_file
 from ppd_icl.training import config as configs
 from ppd_icl.training import step as steps

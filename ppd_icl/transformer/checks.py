@@ -31,7 +31,40 @@ def kept(weights: Transformer) -> set[str]:
                 names = names.union(*head.value.values(), head.mass, head.pair[1:])
             if block.on == "earlier":
                 names = names.union(head.value, head.pair[:1])
+            if block.on == "query":
+                names = names.union(head.guard or ())
     return names
+
+
+def pooled(weights: Transformer) -> list[tuple[str, str]]:
+    """The (key, value) of each sum over cached rows that linear attention needs."""
+    heads = [h for b in weights.answering if b.on == "query" for h in b.heads]
+    return sorted(
+        {
+            (head.pair[1], name)
+            for head in heads
+            if head.score and not (head.is_alone or head.absolute)
+            for name in set().union(*head.value.values(), head.mass)
+        }
+    )
+
+
+def fed_by_labels(weights: Transformer) -> set[str]:
+    """At least the channels that depend on a label, once the rows are read."""
+    flows = _flows(weights.reading, ())
+    for block in weights.reading:
+        links = [(sub.writes, sub.reads) for sub in block.sublayers]
+        for h in block.heads:
+            rows = *h.value.values(), *h.skip.values(), *h.gate.values(), h.sink, h.mass
+            links.append(
+                ((*h.value, *h.skip), (*set().union(*rows), *h.pair, *(h.guard or ())))
+            )
+        if block.until:
+            links.append((tuple(block.written), ("label",)))
+        flows |= {
+            (to, source) for tos, froms in links for to in tos for source in froms
+        }
+    return _fed_by({"label"}, flows)
 
 
 def _check_cached(weights: Transformer) -> None:
@@ -43,10 +76,6 @@ def _check_cached(weights: Transformer) -> None:
         and all(h.keys != "earlier" for b in weights.answering for h in b.heads),
         "cached weights must update the rows from the rows, and then the query from "
         "the context; check each block's `on` and each head's `keys`",
-    )
-    require(
-        not any(h.guard for h in weights.heads()),
-        "cached weights take no `guard`; leave it out",
     )
     require(
         not any(
@@ -62,7 +91,9 @@ def _check_cached(weights: Transformer) -> None:
             and not (block.layers[0].residual or block.sublayers)
             and block.written <= wide
             and all(h.keys == "context" for h in block.heads)
-            and not any(h.skip or h.gate or h.sink or h.mass for h in block.heads),
+            and not any(
+                h.skip or h.gate or h.sink or h.mass or h.guard for h in block.heads
+            ),
             "earlier rows may only add to wide channels by attending to the span, in "
             "one layer after all others that read it; remove the rest",
         )
@@ -130,13 +161,10 @@ def checked(weights: Transformer, dtype: Any) -> Transformer:
     if weights.is_cached:
         _check_cached(weights)
     else:
-        needs_cache = (
-            h.keys in ("earlier", "self") or isinstance(h.score, tuple)
-            for h in weights.heads()
-        )
+        looks_back = any(head.keys == "earlier" for head in weights.heads())
         require(
-            not (weights.wide or weights.span or any(needs_cache)),
-            "wide channels, spans, keys='self' and scores of two channels need cached "
-            "weights; give each block an `on`",
+            not (weights.wide or weights.span or looks_back),
+            "wide channels, spans and keys='earlier' need cached weights; give each "
+            "block an `on`",
         )
     return jax.tree.map(lambda weight: jnp.asarray(weight, dtype), weights)

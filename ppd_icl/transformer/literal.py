@@ -1,6 +1,6 @@
 """The literal evaluator: n + 1 tokens for each query, and dense matrices.
 
-It is the paper's forward pass as written, and the oracle of the shared one.
+It is the paper's forward pass as written, and the oracle of the fast one.
 """
 
 import functools
@@ -42,7 +42,7 @@ def _attend(
         scores = jnp.broadcast_to(matmul(head.K, z.T), (len(z), len(z)))
     else:
         score = kernels.linear if head.is_dot else head.kernel or kernel
-        scores = score(matmul(z, head.Q.T), matmul(z, head.K.T))
+        scores = kernels.gram(score, matmul(z, head.Q.T), matmul(z, head.K.T))
     scores = jnp.where(jnp.atleast_2d(groups[head.keys]), scores, 0)
 
     numerator = matmul(z, head.S.T) + matmul(scores, matmul(z, head.V.T))

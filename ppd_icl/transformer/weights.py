@@ -16,6 +16,7 @@ A *wide* channel holds n numbers on each token, and a weight between two of them
 still one number. `position` is wide, and starts as each row's one-hot place.
 """
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -27,7 +28,7 @@ from jax import Array
 
 from ppd_icl.distributions import Normal
 from ppd_icl.errors import require
-from ppd_icl.kernels import Kernel, matmul
+from ppd_icl.kernels import Kernel, holds_kernel, matmul
 from ppd_icl.tasks import Context
 from ppd_icl.transformer.finish import Finish
 
@@ -144,11 +145,13 @@ class FeedForward:
     params: Any = ()
 
     def __call__(self, z: dict[str, Array]) -> dict[str, Array]:
-        """The channels after it. They are arrays of rank 2 that broadcast together."""
+        """The channels after it. They are arrays that broadcast together."""
         inputs = jnp.stack(jnp.broadcast_arrays(*(z[name] for name in self.reads)), -1)
-        each = jax.vmap(jax.vmap(lambda token: self.function(self.params, token)))
-        outputs = each(inputs).astype(inputs.dtype)
-        chex.assert_shape(outputs, (*inputs.shape[:2], len(self.writes)))
+        tokens = inputs.reshape(-1, len(self.reads))
+        with jax.default_matmul_precision("highest"):
+            outputs = jax.vmap(self.function, (None, 0))(self.params, tokens)
+        chex.assert_shape(outputs, (len(tokens), len(self.writes)))
+        outputs = outputs.astype(inputs.dtype).reshape(*inputs.shape[:-1], -1)
         return z | {to: z[to] + outputs[..., i] for i, to in enumerate(self.writes)}
 
 
@@ -233,7 +236,8 @@ def repeat(
     )
 
 
-@struct.dataclass
+@holds_kernel
+@dataclasses.dataclass(frozen=True)
 class Transformer:
     """Blocks of layers, and a linear readout of the query token.
 
@@ -321,6 +325,18 @@ class Output(NamedTuple):
     readout: dict[str, Array]
     state: State
     steps: Array
+
+
+def moments(output: Output) -> Normal:
+    """The mean and the variance that the readout gives for each query, [q].
+
+    Args:
+      output: from `forward`.
+    """
+    mean, variance = output.readout["mean"], output.readout["variance"]
+    chex.assert_equal_shape([mean, variance])
+    chex.assert_type([mean, variance], float)
+    return Normal(mean, variance)
 
 
 def embed(channels: Sequence[str], context: Context) -> State:

@@ -1,12 +1,14 @@
 import chex
 import jax
 import numpy as np
+import pytest
 from support import padded, problem
 
+import ppd_icl
 from ppd_icl import configure, evaluate, untrained
 from ppd_icl.constructions import mixture
 from ppd_icl.gp import exact, priors
-from ppd_icl.transformer import literal, shared
+from ppd_icl.transformer import literal
 
 heads = jax.jit(mixture.heads, static_argnums=1)
 
@@ -32,7 +34,7 @@ def test_literal_equals_shared_on_perturbed_weights(x64):
     )
     context = context.replace(extra={"probe": np.array([1.0, -1, 1, 1, -1])})
     ours, theirs = (
-        e.forward(weights, context, queries).readout for e in (shared, literal)
+        e.forward(weights, context, queries).readout for e in (ppd_icl, literal)
     )
     chex.assert_tree_all_finite(theirs)
     chex.assert_trees_all_close(ours, theirs)
@@ -47,6 +49,7 @@ def test_no_factorisation_is_in_the_program():
     )
 
 
+@pytest.mark.slow
 def test_close_to_the_exact_mixture_on_the_papers_prior():
     config = configure(
         prior="mixture",

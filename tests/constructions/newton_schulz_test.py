@@ -87,6 +87,7 @@ def test_ten_untrained_layers_reach_a_log_tv_of_minus_eight():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["learnable", *slow("theory")])
 def test_it_trains_in_the_one_loop_and_then_answers_a_table(kind, tmp_path):
     small = {"d": 2, "depth": 5, "n_min": 24, "n_max": 32, "steps": 100}

@@ -14,11 +14,10 @@ from support import oracle, padded, problem
 import ppd_icl
 from ppd_icl import GP, Context, InputError, bins, expectation_propagation, likelihoods
 from ppd_icl.evaluation import metrics
+from ppd_icl.experiments import laplace
 from ppd_icl.experiments.likelihoods import PRIORS
-from ppd_icl.gp import laplace, objectives
 from ppd_icl.gp import oracle as mcmc
-from ppd_icl.likelihoods.record import rows_of
-from ppd_icl.transformer import dense, literal, shared
+from ppd_icl.transformer import dense, literal
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -41,7 +40,7 @@ def test_literal_equals_cached_in_every_layer_on_perturbed_propagation():
     assert weights.depth == 21 and len(expected["t"]) == weights.num_layers + 1
     chex.assert_tree_all_finite(expected)
     chex.assert_trees_all_close(
-        shared.trace(weights, context, queries), expected, rtol=1e-6, atol=1e-8
+        ppd_icl.trace(weights, context, queries), expected, rtol=1e-6, atol=1e-8
     )
 
 
@@ -49,7 +48,7 @@ def test_literal_equals_cached_in_every_layer_on_perturbed_propagation():
 def test_it_stops_when_the_sites_settle_whatever_the_padding():
     gp, context, queries = classes()
     weights = expectation_propagation(gp, 400, "bernoulli", tolerance=1e-4, stops=True)
-    found = shared.forward(weights, padded(context), queries)
+    found = ppd_icl.forward(weights, padded(context), queries)
     expected = literal.forward(weights, context, queries)
     assert 2 < found.steps[0] < 20 and not found.readout["unsettled"].any()
     chex.assert_trees_all_close(
@@ -60,14 +59,14 @@ def test_it_stops_when_the_sites_settle_whatever_the_padding():
         dataclasses.replace(b, steps=int(found.steps[0]) - 1) if b.until else b
         for b in weights.blocks
     ]
-    short = shared.forward(weights.replace(blocks=tuple(blocks)), context, queries)
+    short = ppd_icl.forward(weights.replace(blocks=tuple(blocks)), context, queries)
     assert short.readout["unsettled"].all()
 
 
 def test_under_normal_noise_it_is_the_exact_gp_and_has_no_factorisation():
     gp, context, queries = problem()
     weights, truth = expectation_propagation(gp, 16), oracle(gp, context, queries)
-    program = shared.forward.lower(weights, context, queries)
+    program = ppd_icl.forward.lower(weights, context, queries)
     f = ppd_icl.moments(program.compile()(weights, context, queries))
     np.testing.assert_allclose(
         [f.mean, f.variance + 0.25], [truth.mean, truth.variance], atol=1e-5
@@ -92,28 +91,6 @@ def test_one_site_matches_the_true_moments_and_marginal_likelihood():
         [found.mean[0], found.variance[0]],
         [mean, mass @ (f - mean) ** 2 / mass.sum()],
         rtol=1e-5,
-    )
-    value = objectives.Propagated(likelihoods.BERNOULLI, x, rows_of(y, {}))(gp, 1.0)[0]
-    assert value == pytest.approx(-np.log(mass.sum()), abs=1e-6)
-
-
-def test_the_marginal_likelihoods_gradient_is_that_of_its_value():
-    gp, context, _ = problem()
-    rows = rows_of(context.y, {"censored": np.resize([0.0, -1, 1], 12)})
-
-    def at(v):
-        return objectives.Propagated(likelihoods.NORMAL, context.x, rows)(
-            GP(v[:2], v[2], v[3]), v[4]
-        )
-
-    here = np.array([0.8, 1.3, 1.2, 0.5, 0.3])
-    _, slopes, in_mean = at(here)
-    differences = [(at(here + h)[0] - at(here - h)[0]) / 2e-3 for h in 1e-3 * np.eye(5)]
-    np.testing.assert_allclose(
-        np.hstack([*jax.tree.leaves(slopes), in_mean]),
-        differences,
-        rtol=0.01,
-        atol=2e-3,
     )
 
 
@@ -178,7 +155,7 @@ def test_the_export_has_every_layer_and_shallow_or_spanned_weights_are_refused()
     with pytest.raises(InputError, match="at least 16"):
         expectation_propagation(gp, 15)
     with pytest.raises(InputError, match="without spans"):
-        shared.forward(
+        ppd_icl.forward(
             expectation_propagation(gp, 20, stops=True).replace(span=2),
             context,
             queries,

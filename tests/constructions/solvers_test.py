@@ -19,7 +19,10 @@ from ppd_icl import (
     richardson,
     trace,
 )
-from ppd_icl.constructions import certificate, schedules
+from ppd_icl.certify import residual
+from ppd_icl.certify.rounding import Accuracy
+from ppd_icl.constructions import schedules
+from ppd_icl.transformer.cache import Cache
 
 
 def matrices(gp, context, queries):
@@ -169,6 +172,7 @@ def test_ninety_percent_intervals_cover_ninety_percent_at_depth_three(name):
     assert table.value.coverage_90 == pytest.approx(0.9, abs=0.01)
 
 
+@pytest.mark.slow
 def test_untrained_conjugate_gradients_beat_the_papers_best_model():
     config = ppd_icl.configure(
         construction="conjugate_gradient", d=16, parameterization="fixed"
@@ -192,17 +196,17 @@ def test_certificate_bounds_the_error_with_an_outlier(dual_steps, x64):
     gp = gp.replace(noise=0.1)
     context.y[0] = 50
     truth = oracle(gp, context, queries)
-    context, _ = certificate.with_dual(gp, context, dual_steps, 0.01)
-    target = certificate.target_for(gp, context, 0.01, 0.01)
+    rows = context.replace(y=context.y[:, None])
+    dual = residual.solve_dual(gp, rows, Accuracy(0.01, 0.01), dual_steps, Cache())
     for weights in (
         conjugate_gradient(gp, 14),
-        certificate.self_stopping(conjugate_gradient(gp, 3), 200, target),
+        residual.self_stopping(conjugate_gradient(gp, 3), 200, dual),
     ):
         output = forward(weights, context, queries)
         found = moments(output)
-        errors = certificate.certify(
-            target, found.variance - 0.01, output.state, context
-        )
+        r, prior = output.state.context["r"], output.state.query["kernel"]
+        errors = dual.errors(r, prior, found.variance[:, None] - 0.01)
+        errors = jax.tree.map(np.ravel, errors)
         assert np.all(np.abs(found.mean - truth.mean) <= errors.mean)
         assert np.all(found.variance - truth.variance <= errors.variance)
     assert np.all(errors.mean <= 0.01 * truth.sd)

@@ -113,6 +113,7 @@ def test_shipped_weights_give_the_committed_numbers_beside_the_published_ones(
     assert (tv.value_x <= tv.published + 0.1).all()
 
 
+@pytest.mark.slow
 def test_a_shipped_calibrated_model_beats_the_published_ones_and_covers(
     tmp_path, monkeypatch
 ):

@@ -63,9 +63,7 @@ def test_maps_cross_the_date_line_with_longitude_across(command, figures):
     maps = [ax for ax in figures[0].axes if ax.get_title()]
     assert [ax.get_title() for ax in maps[3:]] == ["sd", "P(above 0.5)"]
     assert len({layer.get_clim() for ax in maps[:3] for layer in ax.collections}) == 1
-    np.testing.assert_array_equal(
-        maps[0].collections[1].get_array(), pd.read_csv("t.csv").z.to_numpy()
-    )
+    np.testing.assert_array_equal(maps[0].collections[1].get_array(), data.z.to_numpy())
     for ax in maps:
         np.testing.assert_allclose(ax.get_xlim(), [lon.min(), lon.max()], atol=2)
         np.testing.assert_allclose(ax.get_ylim(), [lat.min(), lat.max()], atol=2)

@@ -9,8 +9,9 @@ from ppd_icl.launch.main import COMMANDS
 from scipy import stats
 from support import ROOT, finish, start
 
-from ppd_icl import PPDRegressor, solvers
-from ppd_icl.regression import reports
+from ppd_icl import PPDRegressor
+from ppd_icl.estimators import reports
+from ppd_icl.estimators.prepared import Prepared
 from ppd_icl.tables.queries import Grid
 
 GIVEN = "--lengthscale=1 --amplitude=1 --noise=0.2 --prior_mean=0"
@@ -77,6 +78,7 @@ def test_a_saved_model_answers_without_its_data(command):
     assert "certified" not in command("predict --model=m.json --grid=3 --exact")[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("features", ["$b^$", "x,$b^$", "x,$b^$,c"])
 def test_each_kind_of_plot_is_drawn_with_dollars_in_names(command, features):
     assert (
@@ -108,6 +110,7 @@ def test_validate(command):
         "transformer",
         "exact",
         "constant",
+        "linear",
     ]
     assert Path("c.png").stat().st_size > 1000
 
@@ -127,7 +130,7 @@ def test_validate(command):
         ("--grid=3 --draws=0", "1 to 10,000"),
         ("--grid=3 --draws=1 --seed=-1", "seed is -1"),
         ("--grid=3 --draws=1 --bins=64", "do not work with bins"),
-        ("--grid=3 --noise=0", "positive"),
+        ("--grid=3 --noise=-1", "positive"),
         ("--grid=3 --noise=nan", "finite"),
         ("--grid=3 --lengthscale=1,2", "2 lengthscales"),
         ("--grid=3 --depth=deep", "use auto"),
@@ -161,14 +164,14 @@ def test_a_late_bad_cell_leaves_nothing_half_written(refused, monkeypatch, outpu
 def test_a_million_queries_stream_in_bounded_batches(monkeypatch):
     x = pd.DataFrame({"x": np.linspace(0, 1, 100)})
     fitted = PPDRegressor(lengthscale=1, amplitude=1, noise=0.2, exact=True).fit(x, x.x)
-    solved, written, answer = [], [], solvers.Prepared.answer
+    solved, written, answer = [], [], Prepared.answer
 
     def watched(self, queries, advance):
         assert sum(solved) == sum(written)  # Nothing waits in memory.
         solved.append(len(queries))
         return answer(self, queries, advance)
 
-    monkeypatch.setattr(solvers.Prepared, "answer", watched)
+    monkeypatch.setattr(Prepared, "answer", watched)
     monkeypatch.setattr(
         reports.writing, "append", lambda rows, *_: written.append(len(rows))
     )

@@ -10,9 +10,9 @@ import pytest
 from scipy import integrate, special, stats
 
 from ppd_icl import InputError, Likelihood, Normal, Predictive, likelihoods
+from ppd_icl.estimators.answers import averaged
 from ppd_icl.likelihoods import quadrature, survey
-from ppd_icl.likelihoods.record import Row
-from ppd_icl.regression.labelling import averaged
+from ppd_icl.likelihoods.record import Observation
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -39,31 +39,37 @@ def tilted(name, row, noise, prior):
 @pytest.mark.parametrize(
     ("name", "row", "sd", "density", "at"),
     [
-        ("bernoulli", Row(1.0), 50.0, special.expit, 0),
-        ("poisson", Row(0.0), 3.0, lambda f: np.exp(-np.exp(f)), 0),
+        ("bernoulli", Observation(1.0), 50.0, special.expit, 0),
+        ("poisson", Observation(0.0), 3.0, lambda f: np.exp(-np.exp(f)), 0),
         (
             "poisson",
-            Row(5e4, 8.0),
+            Observation(5e4, 8.0),
             1.0,
             lambda f: stats.poisson.pmf(5e4, np.exp(f + 8)),
             2.82,
         ),
         (
             "normal",
-            Row(0.5, 0.0, -1.0),
+            Observation(0.5, 0.0, -1.0),
             2.0,
             lambda f: stats.norm.cdf(0.5, f, 0.01),
             0.5,
         ),
         (
             "normal",
-            Row(0.5, 0.0, 1.0, 0.3),
+            Observation(0.5, 0.0, 1.0, 0.3),
             2.0,
             lambda f: stats.norm.sf(0.5, f, 0.0901**0.5),
             0.5,
         ),
         # Two modes of like mass: the prior's, and the label's.
-        ("student_t", Row(6.5), 1.0, lambda f: stats.t.pdf(6.5, 4, f, 0.01), 6.5),
+        (
+            "student_t",
+            Observation(6.5),
+            1.0,
+            lambda f: stats.t.pdf(6.5, 4, f, 0.01),
+            6.5,
+        ),
     ],
 )
 def test_steps_peaks_and_two_modes_are_integrated(name, row, sd, density, at):

@@ -16,8 +16,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 from support import finish, hostname_is_loopback, oracle, slow, start
 
 import ppd_icl
-from ppd_icl import PPDWarning, configure, kernels, load_model, sharding
+from ppd_icl import PPDWarning, configure, kernels, load_model
 from ppd_icl.evaluation import scores
+from ppd_icl.support import sharding
 from ppd_icl.training import checkpoints
 
 SETTINGS = {"d": 2, "depth": 3, "n_min": 12, "n_max": 16, "steps": 30, "queries": 4}
@@ -62,6 +63,7 @@ def test_a_run_lives_in_a_bucket(bucket, command, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_predictions_and_figures_go_to_a_bucket(bucket, command, tmp_path):
     (tmp_path / "t.csv").write_text("x,y\n0,1\n1,2\n2,0\n")
     given = "--lengthscale=1 --amplitude=1 --noise=0.2 --exact --grid=3"
@@ -183,7 +185,7 @@ def test_the_truth_holds_at_low_noise_or_evaluate_says_not():
 FLOAT64_ON_ACCELERATORS = """
 import warnings, jax, numpy as np, ppd_icl
 from jax._src import compiler
-from ppd_icl import sharding
+from ppd_icl.support import sharding
 sharding.accelerators = lambda: jax.devices()[1:]
 jax.config.update("jax_default_device", jax.devices()[1])
 compile, seen = compiler.compile_or_get_cached, []

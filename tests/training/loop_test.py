@@ -58,6 +58,7 @@ def test_a_run_leaves_its_metrics_plot_and_model(workdir, command):
     )
 
 
+@pytest.mark.slow
 def test_training_improves_the_model_with_one_compilation_for_each_size():
     config, before = (
         configure(**SETTINGS | {"n_max": 24, "steps": 250, "depth": 4}),
@@ -69,6 +70,7 @@ def test_training_improves_the_model_with_one_compilation_for_each_size():
     assert new < 0.7 * old
 
 
+@pytest.mark.slow
 def test_killed_in_a_save_it_resumes_to_the_same_weights(workdir, tmp_path):
     victim = start("-c", KILLED_IN_A_SAVE, f"--workdir={tmp_path}", *FLAGS)
     victim.communicate(timeout=600)
@@ -82,6 +84,7 @@ def test_killed_in_a_save_it_resumes_to_the_same_weights(workdir, tmp_path):
     np.testing.assert_array_equal(losses(tmp_path), losses(workdir))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [8, *slow(3)])
 def test_a_checkpoint_goes_on_over_more_devices_with_the_same_losses(
     workdir, tmp_path, devices

@@ -15,6 +15,7 @@ from tensorboardX.proto import event_pb2
 
 import ppd_icl
 from ppd_icl import InputError, PPDWarning, configure, evaluate, train, untrained
+from ppd_icl.support import sharding
 from ppd_icl.training import step
 
 ADAM = optax.adamw(0.03)
@@ -40,6 +41,7 @@ def trained():
     return train(configure(**OWN | {"steps": 400, "loss": "kl"})).model
 
 
+@pytest.mark.slow
 def test_a_module_learns_a_simulators_true_ppd(trained):
     before, after = metrics(untrained(configure(**OWN))), metrics(trained)
     assert after.binned_tv < 0.05 and before.binned_tv > 0.2
@@ -76,7 +78,7 @@ def test_the_update_is_the_optimizers_on_the_losss_gradient():
     settings = OWN | {"optimizer": optax.sgd(0.1), "loss": squared_error, "steps": 1}
     config = configure(**settings)
     start = jax.tree.map(lambda a: a + 0.1, untrained(config).params)
-    n, mesh = np.full(16, 8, np.int32), ppd_icl.sharding.mesh()
+    n, mesh = np.full(16, 8, np.int32), sharding.mesh()
     batch = step.draw_batch(config.architecture.tasks, 0, 0, n, 8, 4, mesh, True)
 
     def loss(params, task):

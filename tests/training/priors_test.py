@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from scipy import stats
 
 import ppd_icl
 from ppd_icl import InputError, configure
@@ -25,6 +26,18 @@ def test_labels_have_the_priors_law_and_only_the_context_is_censored():
     nearest = abs(batch.context.x[:, :16, 0] - batch.queries[:, :1, 0]).argmin(1)
     pairs = y[np.arange(1024), nearest], batch.targets[:, 0].clip(0)
     assert np.corrcoef(pairs)[0, 1] > 0.6
+
+
+def test_an_empty_bin_is_a_valid_answer_and_a_nan_is_not():
+    edges, half = np.arange(4, dtype=np.float32), np.log(0.5)
+    answers = np.float32([[[half, half, -np.inf], [np.nan] * 3, [-np.inf] * 3]] * 2)
+    truth = ppd_icl.Normal(np.full((2, 3), 1.01), np.full((2, 3), 0.02))
+    batch = ppd_icl.Task(None, None, np.full((2, 3), 0.5), truth)
+    found = scores.summarize(answers, edges, batch).set_index("metric").value
+    # The truth has 10⁻¹² in the empty bin.
+    p = stats.norm.cdf(np.array([-0.01, 0.01]) / 0.02**0.5)
+    expected = {"invalid": 2 / 3, "log_score": np.log(2), "kl": p @ np.log(2 * p)}
+    assert found[list(expected)].to_dict() == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.slow

@@ -101,6 +101,7 @@ def test_k_and_q_are_full_matrices_that_may_differ(x64):
         np.testing.assert_allclose(found, expected)
 
 
+@pytest.mark.slow
 def test_training_moves_k_from_q_and_their_zeros_from_zero():
     model = ppd_icl.train(configure(**SMALL, attention="full", steps=5)).model
     head = model.weights.blocks[-1].layers[0].heads[0]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support import padded, problem, slow, squash
 
+import ppd_icl
 from ppd_icl import (
     Context,
     FeedForward,
@@ -19,7 +20,8 @@ from ppd_icl import (
     repeat,
     richardson,
 )
-from ppd_icl.transformer import cached, dense, literal, shared
+from ppd_icl.transformer import dense, literal, posterior
+from ppd_icl.transformer.cache import Triangle
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -48,6 +50,7 @@ def every_feature(gp):
             absolute=True,
         ),
         Head({"w": {"z": 0.2}}, score=("w", "z")),
+        Head({"mean": {"label": 0.1}}, mass={"one": 1}, guard=("s", "label")),
     )
     on_s = FeedForward(squash, ("s", "label"), ("s",), np.ones((1, 2)))
     on_mean = FeedForward(squash, ("variance",), ("mean",), np.ones((1, 1)))
@@ -90,11 +93,11 @@ def test_literal_equals_cached_in_every_layer_on_perturbed_weights(case):
     chex.assert_shape([expected["z"], expected["w"]], (layers + 1, 3, n + 1, n))
     assert len(dense.export(weights, n=n)) == layers
     chex.assert_trees_all_close(
-        shared.trace(weights, context, queries), expected, rtol=1e-8, atol=1e-10
+        ppd_icl.trace(weights, context, queries), expected, rtol=1e-8, atol=1e-10
     )
     # The forward pass loops over the spans where `trace` unrolls them.
     for rows in (context, padded(context, 7)):
-        found = shared.forward(weights, rows, queries).readout
+        found = ppd_icl.forward(weights, rows, queries).readout
         chex.assert_trees_all_close(
             found["mean"], expected["mean"][-1, :, -1] * weights.readout["mean"]["mean"]
         )
@@ -128,7 +131,7 @@ def test_the_export_runs_in_plain_numpy():
             )
             new += (z @ h.S.T + w @ z @ h.V.T) / below[:, None]
         z = np.where(group[layer.on][:, None], new, z)
-    found = shared.forward(weights, context, queries).readout["mean"]
+    found = ppd_icl.forward(weights, context, queries).readout["mean"]
     np.testing.assert_allclose(z[6, names.index("mean")], found[0])
     with pytest.raises(InputError, match="give n"):
         dense.export(weights)
@@ -137,30 +140,29 @@ def test_the_export_runs_in_plain_numpy():
 def test_a_cache_is_all_that_queries_need_and_rows_can_be_appended():
     gp, context, queries = problem(n=14)
     weights = perturbed(newton_schulz(gp, 5, span=4))
-    first = shared.encode(weights, Context(context.x[:9], context.y[:9]))
-    # A mark on the first span survives only if that span is not read again.
-    marked = first | {"z": first["z"].replace(tiles=first["z"].tiles.at[0].multiply(2))}
-    read = jax.jit(
-        lambda before: cached.read(
-            weights, context, cached.empty(weights, context, before), 9
-        )
-    )
-    chex.assert_trees_all_close(read(first), shared.encode(weights, context))
-    chex.assert_trees_all_close(read(marked)["z"].tiles[0], marked["z"].tiles[0])
+    first = ppd_icl.condition(weights, Context(context.x[:9], context.y[:9])).cache
+    whole = ppd_icl.condition(weights, context)
+    longer = posterior.extend(weights, context, first, 9)
+    chex.assert_trees_all_close(longer.cache, whole.cache)
 
-    silent = dataclasses.replace(
-        weights,
+    # A mark on the first span survives only if that span is not read again.
+    start, *rest = first.channels["z"].panels
+    marked = first.channels | {"z": Triangle((2 * start, *rest))}
+    kept = posterior.extend(weights, context, first.replace(channels=marked), 9)
+    chex.assert_trees_all_close(kept.cache.channels["z"].panels[0], 2 * start)
+
+    silent = weights.replace(
         blocks=(*jax.tree.map(np.zeros_like, weights.reading), *weights.answering),
     )
     chex.assert_trees_all_close(
-        shared.forward(silent, context, queries, read(first)).readout,
-        shared.forward(weights, context, queries).readout,
+        longer.replace(weights=silent)(queries),
+        ppd_icl.moments(ppd_icl.forward(weights, context, queries)),
     )
 
 
 def test_the_program_has_no_factorisation_and_asks_for_full_precision():
     gp, context, queries = problem()
-    text = shared.forward.lower(
+    text = ppd_icl.forward.lower(
         newton_schulz(gp, 5, span=4), context, queries
     ).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line]
@@ -198,11 +200,10 @@ def with_layer(head, on, at):
             "earlier rows may only",
         ),
         (lambda: with_layer(Head({"z": {"w": 1}}), "context", 1), "earlier places"),
-        (lambda: with_layer(Head(guard=("one", "one")), "query", 4), "no `guard`"),
         (lambda: richardson(problem()[0], 3).replace(span=4), "need cached weights"),
     ],
 )
 def test_weights_that_cannot_be_cached_are_refused_by_cause(weights, cause):
-    for evaluator in (shared, literal):
+    for evaluator in (ppd_icl, literal):
         with pytest.raises(InputError, match=cause):
             evaluator.forward(weights(), *problem()[1:])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support import padded, problem, squash
 
+import ppd_icl
 from ppd_icl import (
     FeedForward,
     Head,
@@ -18,8 +19,11 @@ from ppd_icl import (
     repeat,
     richardson,
 )
-from ppd_icl.constructions import certificate
-from ppd_icl.transformer import dense, literal, shared
+from ppd_icl.certify import residual
+from ppd_icl.certify.rounding import Accuracy
+from ppd_icl.transformer import dense, literal
+from ppd_icl.transformer.cache import Cache
+from ppd_icl.transformer.forward import SLOTS
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -44,6 +48,8 @@ def every_feature(gp):
             keys="query",
         ),
         Head(skip={"a": {"r": 0.5}}),
+        Head({"r": {"a": 0.1}}, score=("a", "label")),
+        Head({"a": {"label": 0.2}}, keys="self"),
     )
     sublayer = FeedForward(
         squash, ("a", "label", "kernel"), ("r", "a"), np.eye(2, 3) + 0.3
@@ -83,7 +89,7 @@ def test_literal_equals_shared_in_every_layer_also_when_perturbed(case):
         chex.assert_tree_all_finite(expected)
         chex.assert_tree_shape_prefix(expected, (weights.num_layers + 1, 3, 13))
         chex.assert_trees_all_close(
-            shared.trace(candidate, context, queries), expected, rtol=1e-8, atol=1e-10
+            ppd_icl.trace(candidate, context, queries), expected, rtol=1e-8, atol=1e-10
         )
 
 
@@ -93,23 +99,20 @@ def test_literal_equals_shared_in_every_layer_also_when_perturbed(case):
 def test_padding_changes_no_readout(case):
     kernel, build = CASES[case]
     gp, context, queries = problem(kernel)
-    expected = shared.forward(build(gp), context, queries).readout
-    for evaluator in (shared, literal):
+    expected = ppd_icl.forward(build(gp), context, queries).readout
+    for evaluator in (ppd_icl, literal):
         found = evaluator.forward(build(gp), padded(context), queries).readout
         chex.assert_trees_all_close(found, expected, rtol=1e-9)
 
 
-@pytest.mark.parametrize("q", [4, 2 * shared.SLOTS + 3])
+@pytest.mark.parametrize("q", [4, 2 * SLOTS + 3])
 def test_both_evaluators_stop_each_query_at_the_same_step(q):
     gp, context, queries = problem(q=q)
     queries[0] = 9.0
-    context, _ = certificate.with_dual(gp, context, 50, 0.01)
-    weights = certificate.self_stopping(
-        conjugate_gradient(gp, 3),
-        50,
-        certificate.target_for(gp, context, 0.01, gp.noise**2),
-    )
-    ours, theirs = (e.forward(weights, context, queries) for e in (shared, literal))
+    rows, accuracy = context.replace(y=context.y[:, None]), Accuracy(0.01, gp.noise**2)
+    dual = residual.solve_dual(gp, rows, accuracy, 50, Cache())
+    weights = residual.self_stopping(conjugate_gradient(gp, 3), 50, dual)
+    ours, theirs = (e.forward(weights, context, queries) for e in (ppd_icl, literal))
     assert ours.steps[0] == 0 < ours.steps[1]
     chex.assert_trees_all_equal(ours.steps, theirs.steps)
     chex.assert_trees_all_close(ours.readout, theirs.readout, atol=1e-8)
@@ -119,7 +122,7 @@ def test_vmap_over_tasks_equals_a_loop():
     gps, contexts, queries = zip(
         *(problem(seed=seed) for seed in range(2)), strict=True
     )
-    run = functools.partial(shared.forward, richardson(gps[0], 4))
+    run = functools.partial(ppd_icl.forward, richardson(gps[0], 4))
     stack = functools.partial(jax.tree.map, lambda *a: np.stack(a))
     each = [run(*task).readout for task in zip(contexts, queries, strict=True)]
     chex.assert_trees_all_close(
@@ -129,7 +132,7 @@ def test_vmap_over_tasks_equals_a_loop():
 
 def test_the_mean_is_solved_once_for_all_queries():
     gp, context, queries = problem()
-    state = jax.eval_shape(shared.forward, richardson(gp, 4), context, queries).state
+    state = jax.eval_shape(ppd_icl.forward, richardson(gp, 4), context, queries).state
     assert state.context["mean"].shape == (1, 12) and state.context[
         "reduction"
     ].shape == (3, 12)
@@ -138,10 +141,10 @@ def test_the_mean_is_solved_once_for_all_queries():
 def test_every_matmul_asks_for_full_precision_and_the_pattern_is_built_once():
     gp, context, queries = problem(d=5)
     weights = conjugate_gradient(gp, 9)
-    pattern = jax.eval_shape(shared.encode, weights, context)
+    pattern = np.ones((12, 12))
     for given, builds in ((None, 1), (pattern, 0)):
         lines = (
-            shared.forward.lower(weights, context, queries, given)
+            ppd_icl.forward.lower(weights, context, queries, given)
             .as_text()
             .splitlines()
         )
@@ -174,4 +177,4 @@ def test_a_mistyped_channel_is_named():
     gp, context, queries = problem()
     weights = dataclasses.replace(richardson(gp, 2), readout={"mean": {"maen": 1.0}})
     with pytest.raises(InputError, match="maen"):
-        shared.forward(weights, context, queries)
+        ppd_icl.forward(weights, context, queries)

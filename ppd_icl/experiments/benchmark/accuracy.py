@@ -14,9 +14,9 @@ from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
 
 from ppd_icl import datasets
+from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.experiments.benchmark import kriging, peers
-from ppd_icl.experiments.benchmark.timing import Row
-from ppd_icl.regression.estimator import PPDRegressor
+from ppd_icl.experiments.benchmark.timing import Measurement
 
 # (R package, table): the target, then the features.
 _R_TABLES = {
@@ -58,13 +58,15 @@ def _scikit_learn(X: NDArray, y: NDArray, queries: NDArray) -> tuple[NDArray, ND
     return best.predict(scaler.transform(queries), return_std=True)
 
 
-def run(walker_dir: str | None = None, jura_dir: str | None = None) -> Iterator[Row]:
+def run(
+    walker_dir: str | None = None, jura_dir: str | None = None
+) -> Iterator[Measurement]:
     yield from _with_nothing_given()
     with warnings.catch_warnings(action="ignore"):
         yield from kriging.run(walker_dir, jura_dir)
 
 
-def _with_nothing_given() -> Iterator[Row]:
+def _with_nothing_given() -> Iterator[Measurement]:
     for name, X, y in _tables():
         X_fit, X_test, y_fit, y_test = train_test_split(
             X.to_numpy(), y.to_numpy(), test_size=0.3, random_state=0

@@ -1,5 +1,6 @@
 """The default against the exact GP of other libraries: a fit, and then its queries."""
 
+import functools
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -9,11 +10,11 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.evaluation import scores
 from ppd_icl.experiments.benchmark import peers, timing
-from ppd_icl.experiments.benchmark.timing import Row
+from ppd_icl.experiments.benchmark.timing import Measurement
 from ppd_icl.kernels import GP
-from ppd_icl.regression.estimator import PPDRegressor
 from ppd_icl.training import loop
 from ppd_icl.training.config import configure
 
@@ -23,10 +24,13 @@ TABLES = ((552, 1.25), (552, 0.1), (2000, 0.3), (6000, 0.3))
 HARDER = ((50, 0.1), (2000, 0.03), (552, 0.001))
 
 
-def table(n: int, noise: float) -> tuple[GP, NDArray, NDArray, NDArray]:
-    """n rows and 10,000 queries on the unit square, with ℓ = 0.2."""
+def table(
+    n: int, noise: float, spread: float | None = None
+) -> tuple[GP, NDArray, NDArray, NDArray]:
+    """n rows and 10,000 queries: on the unit square, or normal with that sd."""
     rng = np.random.default_rng(0)
-    x, queries = rng.random((n, 2)), rng.random((10_000, 2))
+    draw: Any = functools.partial(rng.normal, 0, spread) if spread else rng.random
+    x, queries = draw((n, 2)), draw((10_000, 2))
     y = np.sin(6 * x[:, 0]) * np.cos(5 * x[:, 1]) + noise * rng.standard_normal(n)
     return GP(np.full(2, 0.2), 1.0, noise), x, y, queries
 
@@ -40,16 +44,20 @@ def estimator(gp: GP, **options: Any) -> PPDRegressor:
     return PPDRegressor(prior_mean=0.0, **given, **options)
 
 
-def _fit_and_predict(n: int, noise: float) -> Iterator[Row]:
-    gp, x, y, queries = problem = table(n, noise)
+def _fit_and_predict(
+    n: int, noise: float, spread: float | None = None
+) -> Iterator[Measurement]:
+    gp, x, y, queries = problem = table(n, noise, spread)
     ours, exact = estimator(gp), estimator(gp, exact=True)
     jobs = {
         "default": lambda: ours.fit(x, y).predict(queries, return_std=True),
         "--exact": lambda: exact.fit(x, y).predict(queries, return_std=True),
         "scikit-learn": peers.scikit_learn(*problem),
-    } | (peers.installed(*problem) if (n, noise) in TABLES else {})
+    } | (peers.installed(*problem) if (n, noise) in TABLES and not spread else {})
     timed = timing.interleaved(jobs, 3 if n > 2000 else 7)
-    work = f"{n:,} rows, noise {noise}"
+    work = f"{n:,} rows, noise {noise}" + f", normal inputs of sd {spread}" * bool(
+        spread
+    )
     reference = timed["scikit-learn"]
     for name, (seconds, _, answer) in timed.items():
         yield work, f"{name}: time", seconds, "s"
@@ -64,7 +72,7 @@ def _fit_and_predict(n: int, noise: float) -> Iterator[Row]:
     )
 
 
-def _one_query() -> Iterator[Row]:
+def _one_query() -> Iterator[Measurement]:
     gp, x, y, queries = table(2000, 0.3)
     models = {"ours": estimator(gp).fit(x, y), "theirs": peers.regressor(gp).fit(x, y)}
     jobs = {
@@ -81,7 +89,7 @@ def _one_query() -> Iterator[Row]:
     )
 
 
-def _first_run() -> list[Row]:
+def _first_run() -> list[Measurement]:
     gp, x, y, queries = table(2000, 0.3)
     # This runs in a process of its own, which must not find the programs on disk.
     jax.config.update("jax_enable_compilation_cache", False)
@@ -90,7 +98,7 @@ def _first_run() -> list[Row]:
     return [("fit and predict, 2,000 rows", "first run's extra time", extra, "s")]
 
 
-def _growth() -> list[Row]:
+def _growth() -> list[Measurement]:
     gp, x, y, queries = table(300, 0.3)
     events: list[str] = []
     jax.monitoring.register_event_duration_secs_listener(
@@ -121,7 +129,7 @@ def _growth() -> list[Row]:
     ]
 
 
-def _untrained_accuracy() -> Iterator[Row]:
+def _untrained_accuracy() -> Iterator[Measurement]:
     config = configure(
         construction="newton_schulz", d=16, depth=10, parameterization="fixed"
     )
@@ -129,12 +137,13 @@ def _untrained_accuracy() -> Iterator[Row]:
     yield "newton_schulz, L = 10, d = 16, n = 960", "log TV", found.log_binned_tv, ""
 
 
-def _tables() -> Iterator[Row]:
+def _tables() -> Iterator[Measurement]:
     for n, noise in TABLES + HARDER:
         yield from _fit_and_predict(n, noise)
+    yield from _fit_and_predict(552, 0.1, 0.7)
     yield from _one_query()
 
 
-def run() -> Iterator[Row]:
+def run() -> Iterator[Measurement]:
     for part in (_tables, _first_run, _growth, _untrained_accuracy):
         yield from timing.in_fresh_process(part)

@@ -11,10 +11,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ppd_icl.errors import DivergenceError, InputError, require
+from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.experiments.benchmark import long_double
 from ppd_icl.experiments.benchmark.long_double import Setting
-from ppd_icl.experiments.benchmark.timing import Row
-from ppd_icl.regression.estimator import PPDRegressor
+from ppd_icl.experiments.benchmark.timing import Measurement
 
 # Compiling takes most of the time, so the problems of a family share their shapes.
 FAMILIES, PROBLEMS, QUERIES = 144, 15, 32
@@ -130,7 +130,7 @@ def search(seeds: Iterable[int], problems: int = PROBLEMS) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)
 
 
-def summarize(work: str, answers: pd.DataFrame) -> Iterator[Row]:
+def summarize(work: str, answers: pd.DataFrame) -> Iterator[Measurement]:
     certified, is_right = answers[answers.certified], answers.error <= answers.tolerance
     yield work, "problems", len(answers) / QUERIES, ""
     yield work, "certified and wrong", (answers.certified & ~is_right).sum(), "answers"
@@ -144,7 +144,7 @@ def summarize(work: str, answers: pd.DataFrame) -> Iterator[Row]:
     yield work, "share certified", answers.certified.mean(), ""
 
 
-def run() -> Iterator[Row]:
+def run() -> Iterator[Measurement]:
     answers = search(range(FAMILIES))
     yield from summarize("all", answers)
     for method, rows in answers.groupby("method", sort=False):

@@ -14,11 +14,12 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
 from sklearn.model_selection import KFold
 
-from ppd_icl import datasets, sharding
+from ppd_icl import datasets
+from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.experiments.benchmark import peers, timing
-from ppd_icl.experiments.benchmark.timing import Row
+from ppd_icl.experiments.benchmark.timing import Measurement
 from ppd_icl.gp import exact
-from ppd_icl.regression.estimator import PPDRegressor
+from ppd_icl.support import sharding
 from ppd_icl.tables.observations import read_training
 
 JURA_HELP = (
@@ -39,7 +40,7 @@ _VARIOGRAMS = [
 logger = logging.getLogger("ppd_icl")
 
 
-def _scores(work: str, answer: Any, y: Any) -> Iterator[Row]:
+def _scores(work: str, answer: Any, y: Any) -> Iterator[Measurement]:
     yield work, "RMSE", np.mean((answer[0] - y) ** 2) ** 0.5, ""
     yield work, "log score", -stats.norm.logpdf(y, *answer).mean(), "nats"
 
@@ -54,7 +55,7 @@ def _pykrige(X: Any, y: Any, queries: Any, **variogram: Any) -> NDArray:
     return np.array([mean, variance**0.5])
 
 
-def _same_variogram(work: str, X: Any, y: Any, queries: Any) -> Iterator[Row]:
+def _same_variogram(work: str, X: Any, y: Any, queries: Any) -> Iterator[Measurement]:
     model = PPDRegressor(**_KRIGING, anisotropy="none").fit(X, y)
     given = {"psill": model.amplitude_**2, "nugget": model.noise_**2}
     given["range"] = 3 * model.lengthscale_.item()
@@ -77,7 +78,7 @@ def _methods(X: pd.DataFrame, y: Any, queries: pd.DataFrame) -> dict[Any, NDArra
     return found | {i: _pykrige(X, y, queries, **v) for i, v in enumerate(_VARIOGRAMS)}
 
 
-def _compared(work: str, answers: dict[Any, NDArray], y: Any) -> Iterator[Row]:
+def _compared(work: str, answers: dict[Any, NDArray], y: Any) -> Iterator[Measurement]:
     theirs = [answers.pop(i) for i in range(len(_VARIOGRAMS))]
     theirs.sort(key=lambda answer: np.sum((answer[0] - y) ** 2))
     answers[f"PyKrige, the best of {len(theirs)} variograms"] = theirs[0]
@@ -85,14 +86,14 @@ def _compared(work: str, answers: dict[Any, NDArray], y: Any) -> Iterator[Row]:
         yield from _scores(f"{work}, {name}", answer, y)
 
 
-def _walker(folder: str) -> Iterator[Row]:
+def _walker(folder: str) -> Iterator[Measurement]:
     X, y = datasets.walker_sample(folder)
     field, truth = datasets.walker_truth(folder)
     yield from _same_variogram("Walker Lake", X, y, field[::37])
     yield from _compared("Walker Lake", _methods(X, y, field), truth)
 
 
-def _jura(folder: str) -> Iterator[Row]:
+def _jura(folder: str) -> Iterator[Measurement]:
     X, y = read_training(
         Path(folder) / "jura.csv", "Cd", ["Xloc", "Yloc", "Rock", "Landuse"]
     )
@@ -122,7 +123,7 @@ def _scikit_learn(form: str, years: NDArray, y: NDArray, is_fixed: bool) -> Any:
     return max(models, key=lambda model: model.log_marginal_likelihood_value_)
 
 
-def _mauna_loa() -> Iterator[Row]:
+def _mauna_loa() -> Iterator[Measurement]:
     from statsmodels.datasets import co2
 
     months = co2.load_pandas().data.resample("MS").mean().dropna().reset_index()
@@ -150,7 +151,7 @@ def _mauna_loa() -> Iterator[Row]:
         yield from _scores(work, answer, y[~is_past])
 
 
-def run(walker_dir: str | None, jura_dir: str | None) -> Iterator[Row]:
+def run(walker_dir: str | None, jura_dir: str | None) -> Iterator[Measurement]:
     if peers.is_installed("statsmodels"):
         yield from _mauna_loa()
     if peers.is_installed("pykrige"):

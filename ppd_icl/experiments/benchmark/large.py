@@ -18,10 +18,10 @@ from sklearn.neighbors import KNeighborsRegressor
 
 from ppd_icl import datasets
 from ppd_icl.errors import require
+from ppd_icl.estimators import reports
+from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.experiments.benchmark import peers, timing
-from ppd_icl.experiments.benchmark.timing import Row
-from ppd_icl.regression import reports
-from ppd_icl.regression.estimator import PPDRegressor
+from ppd_icl.experiments.benchmark.timing import Measurement
 from ppd_icl.tables.observations import read_training
 from ppd_icl.tables.queries import QueryFile
 
@@ -36,7 +36,7 @@ logger = logging.getLogger("ppd_icl")
 
 def _scores(
     work: str, mean: Any, sd: Any, y: Any, level: float = 0.95
-) -> Iterator[Row]:
+) -> Iterator[Measurement]:
     z, reach = (y - mean) / sd, stats.norm.ppf(0.5 + level / 2)
     crps = sd * (z * (2 * stats.norm.cdf(z) - 1) + 2 * stats.norm.pdf(z) - np.pi**-0.5)
     interval = 2 * sd * (reach + np.maximum(abs(z) - reach, 0) / (1 - level))
@@ -62,7 +62,7 @@ def _gpboost(X: NDArray, y: NDArray, queries: NDArray) -> tuple[NDArray, NDArray
     return found["mu"], found["var"] ** 0.5
 
 
-def _heaton(folder: Path, scratch: Path) -> Iterator[Row]:
+def _heaton(folder: Path, scratch: Path) -> Iterator[Measurement]:
     train, test = (folder / f"heaton_{part}.csv" for part in ("train", "test"))
     saved, output, work = scratch / "model.json", scratch / "out.csv", "satellite"
     flags = {"data": train, "target": "temp", "queries": test, "kernel": "matern12"}
@@ -81,7 +81,9 @@ def _heaton(folder: Path, scratch: Path) -> Iterator[Row]:
     yield from timing.in_fresh_process(_beside, work, saved, queries, y)
 
 
-def _beside(work: str, saved: Path, queries: pd.DataFrame, y: Any) -> Iterator[Row]:
+def _beside(
+    work: str, saved: Path, queries: pd.DataFrame, y: Any
+) -> Iterator[Measurement]:
     for m in (16, 32, 128):
         model = PPDRegressor.load(saved, neighbors=m)
         yield from _scores(
@@ -94,7 +96,7 @@ def _beside(work: str, saved: Path, queries: pd.DataFrame, y: Any) -> Iterator[R
         yield from _scores(f"{work}, GPBoost", answer[0], answer[1], y)
 
 
-def _walker(folder: Path) -> Iterator[Row]:
+def _walker(folder: Path) -> Iterator[Measurement]:
     (X, y), work = datasets.walker_truth(folder), "Walker Lake, 70,000 rows"
     train, test = np.split(np.random.default_rng(0).permutation(len(y)), [70_000])
     rows, queries, truth = (X.iloc[train], y.iloc[train]), X.iloc[test], y.iloc[test]
@@ -140,7 +142,7 @@ def _file_to_file(data: Path, queries: Path, output: Path) -> tuple[float, float
     return timing.once(work)[0], timing.peak_mib()
 
 
-def _million(scratch: Path) -> Iterator[Row]:
+def _million(scratch: Path) -> Iterator[Measurement]:
     paths, times = [scratch / f"{name}.csv" for name in ("data", "queries", "out")], []
     _write_table(paths[1], 10**5, 0)
     for n in (10**6, 10**5):
@@ -166,7 +168,9 @@ def check(heaton_dir: str | None, walker_dir: str | None) -> None:
         )
 
 
-def run(heaton_dir: str | None = None, walker_dir: str | None = None) -> Iterator[Row]:
+def run(
+    heaton_dir: str | None = None, walker_dir: str | None = None
+) -> Iterator[Measurement]:
     with tempfile.TemporaryDirectory() as scratch:
         yield from _million(Path(scratch))
         if heaton_dir:

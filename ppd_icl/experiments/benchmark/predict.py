@@ -13,15 +13,16 @@ import jax
 import numpy as np
 import pandas as pd
 
-from ppd_icl import constructions, datasets, sharding
+from ppd_icl import constructions, datasets
+from ppd_icl.estimators.prepared import map_chunks
+from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.experiments import demo
 from ppd_icl.experiments.benchmark import cache, handwritten, peers, timing
-from ppd_icl.experiments.benchmark.timing import Row
+from ppd_icl.experiments.benchmark.timing import Measurement
 from ppd_icl.gp import exact
-from ppd_icl.regression.estimator import PPDRegressor
-from ppd_icl.solvers.chunks import map_chunks
+from ppd_icl.support import sharding
 from ppd_icl.tasks import Context
-from ppd_icl.transformer import head, shared
+from ppd_icl.transformer.posterior import condition
 
 _DEPTH = 14
 
@@ -34,7 +35,7 @@ def _gap(answer: Any, truth: Any) -> float:
     return gap
 
 
-def _against_peers(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
+def _against_peers(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Measurement]:
     table, units = fitted.fitted_, fitted.fitted_.units
     problem = (
         table.gps[0],
@@ -74,14 +75,15 @@ def _against_peers(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
     yield name, "share of the matmul rate", flops / timed[name].seconds / rate, ""
 
 
-def _against_handwritten(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Row]:
+def _against_handwritten(
+    fitted: PPDRegressor, grid: pd.DataFrame
+) -> Iterator[Measurement]:
     table = fitted.fitted_
     gp, context = jax.device_put((table.gps[0], Context(table.rows.x, table.rows.y)))
     weights = constructions.conjugate_gradient(gp, _DEPTH)
-    pattern, system = shared.encode(weights, context), exact.system(gp, context)
-    layers = jax.jit(lambda *inputs: head.moments(shared.forward(*inputs)))
-    solvers = {
-        "shared": lambda q: layers(weights, context, q, pattern),
+    posterior, system = condition(weights, context), exact.system(gp, context)
+    solvers: dict[str, Any] = {
+        "shared": posterior,
         "plain": lambda q: handwritten.conjugate_gradient(
             gp, system, context.x, context.y, q, _DEPTH - 2
         ),
@@ -91,14 +93,14 @@ def _against_handwritten(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[R
     timed = timing.interleaved(
         {k: functools.partial(map_chunks, f, *inputs) for k, f in solvers.items()}
     )
-    work = f"shared evaluator, L = {_DEPTH}"
+    work = f"fast evaluator, L = {_DEPTH}"
     ours, plain = timed.values()
     yield work, "time / a hand-written solver's", ours.seconds / plain.seconds, ""
     gap = _gap(*((t.result.mean, t.result.sd) for t in (ours, plain)))
     yield work, "worst gap to it", gap, "sd"
 
 
-def _whole_command() -> Iterator[Row]:
+def _whole_command() -> Iterator[Measurement]:
     data, target = str(datasets.DATA / "sacramento.csv"), "price_per_sqft"
     with tempfile.TemporaryDirectory() as folder:
         ours, theirs = f"{folder}/ours.csv", f"{folder}/theirs.csv"
@@ -126,14 +128,14 @@ def _whole_command() -> Iterator[Row]:
     yield work, "worst gap to it", gap, "sd"
 
 
-def _sacramento() -> Iterator[Row]:
+def _sacramento() -> Iterator[Measurement]:
     fitted = PPDRegressor().fit(*datasets.sacramento())
     grid = demo.sacramento_grid().table()
     yield from _against_peers(fitted, grid)
     yield from _against_handwritten(fitted, grid)
 
 
-def run() -> Iterator[Row]:
+def run() -> Iterator[Measurement]:
     yield from timing.in_fresh_process(_sacramento)
     yield from _whole_command()
     yield from cache.run()

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ppd_icl.estimators import reports
+from ppd_icl.estimators.prepared import Prepared, solve_chunk
+from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.experiments.benchmark import cache, timing
-from ppd_icl.experiments.benchmark.timing import Row
-from ppd_icl.regression import reports
-from ppd_icl.regression.estimator import PPDRegressor
-from ppd_icl.solvers import passes
+from ppd_icl.experiments.benchmark.timing import Measurement
 from ppd_icl.tables.queries import Grid
-from ppd_icl.transformer.shared import SLOTS
+from ppd_icl.transformer.forward import SLOTS
 
 
 def _fitted(n: int, construction: str = "conjugate_gradient") -> PPDRegressor:
@@ -25,14 +25,14 @@ def _fitted(n: int, construction: str = "conjugate_gradient") -> PPDRegressor:
     return PPDRegressor(construction=construction, **given).fit(X, y)
 
 
-def _chunk_mib(solver: Any, queries: NDArray) -> float:
+def _chunk_mib(prepared: Prepared, queries: NDArray) -> float:
     """What the compiler sets aside for one chunk's channels."""
-    inputs = solver.mesh, True, solver.built(3)[0], solver.rows, queries
-    compiled: Any = passes.calibrated.lower(*inputs).compile()
+    inputs = prepared.plan.mesh, False, prepared.reading.solver, (queries,)
+    compiled: Any = solve_chunk.lower(*inputs).compile()
     return compiled.memory_analysis().temp_size_in_bytes / 2**20
 
 
-def _rows(n: int) -> list[Row]:
+def _rows(n: int) -> list[Measurement]:
     small = _fitted(300)
     small.predict(small.training_table()[0])  # The runtime's own memory.
     before, table = timing.peak_mib(), _fitted(n).fitted_
@@ -45,11 +45,11 @@ def _rows(n: int) -> list[Row]:
         (work, "time a layer, query and n²", seconds / products * 1e12, "ps"),
         (work, "extra peak memory", timing.peak_mib() - before, "MiB"),
         (work, "one float32 n × n matrix", 4 * n**2 / 2**20, "MiB"),
-        (work, "one chunk", _chunk_mib(table.prepared.solver, queries), "MiB"),
+        (work, "one chunk", _chunk_mib(table.prepared, queries), "MiB"),
     ]
 
 
-def _default(n: int) -> list[Row]:
+def _default(n: int) -> list[Measurement]:
     gp, x, y, queries = cache.table(n, 0.3)
     cache.estimator(gp).fit(x[:300], y[:300]).predict(
         queries
@@ -79,7 +79,7 @@ def _queries(side: int) -> tuple[float, float]:
     return seconds, timing.peak_mib()
 
 
-def run() -> Iterator[Row]:
+def run() -> Iterator[Measurement]:
     yield from timing.in_fresh_process(_default, 20_000)
     for n in (500, 5000, 20_000):
         yield from timing.in_fresh_process(_rows, n)

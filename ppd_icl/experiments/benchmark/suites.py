@@ -9,24 +9,31 @@ import pandas as pd
 
 from ppd_icl.errors import require, require_choice
 from ppd_icl.experiments.benchmark import (
+    accelerator,
     accuracy,
     certificate,
     classes,
+    fit,
     kriging,
     large,
     predict,
     scale,
     train,
+    uci,
+    uci_tables,
 )
-from ppd_icl.experiments.benchmark.timing import Row, in_fresh_process
+from ppd_icl.experiments.benchmark.timing import Measurement, in_fresh_process
 
-SUITES: dict[str, Callable[..., Iterable[Row]]] = {
+SUITES: dict[str, Callable[..., Iterable[Measurement]]] = {
     "predict": predict.run,
+    "fit": fit.run,
     "train": functools.partial(in_fresh_process, train.run),
     "scale": scale.run,
     "accuracy": functools.partial(in_fresh_process, accuracy.run),
     "classes": functools.partial(in_fresh_process, classes.run),
     "large": large.run,
+    "accelerator": accelerator.run,
+    "uci": functools.partial(in_fresh_process, uci.run),
     "certificate": functools.partial(in_fresh_process, certificate.run),
 }
 
@@ -36,6 +43,8 @@ def run(
     heaton_dir: str | None = None,
     walker_dir: str | None = None,
     jura_dir: str | None = None,
+    uci_dir: str | None = None,
+    workdir: str | None = None,
 ) -> pd.DataFrame:
     require(names, f"no suite was named; use {', '.join(SUITES)}")
     for name in names:
@@ -47,6 +56,9 @@ def run(
         not jura_dir or (Path(jura_dir) / "jura.csv").is_file(),
         f"{jura_dir} has no jura.csv; {kriging.JURA_HELP}",
     )
+    if "uci" in names:
+        uci_tables.check(uci_dir)
+        suites["uci"] = functools.partial(SUITES["uci"], uci_dir, workdir)
     rows = []
     for name in names:
         for work, quantity, value, unit in suites[name]():

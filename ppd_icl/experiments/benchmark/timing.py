@@ -14,7 +14,7 @@ import numpy as np
 from ppd_icl.kernels import matmul
 
 # The work, the quantity, its value and its unit.
-Row = tuple[str, str, float, str]
+Measurement = tuple[str, str, float, str]
 
 
 class Timed(NamedTuple):
@@ -55,9 +55,9 @@ def interleaved(
 MATMUL_FLOPS = 2 * 2048**3
 
 
-def big_matmul() -> Callable[[], Any]:
-    """`MATMUL_FLOPS` of full-precision float32 work: the hardware's limit."""
-    a, product = jnp.ones((2048, 2048), jnp.float32), jax.jit(matmul)
+def big_matmul(side: int = 2048) -> Callable[[], Any]:
+    """Full-precision float32 work at the device's limit; by default `MATMUL_FLOPS`."""
+    a, product = jnp.ones((side, side), jnp.float32), jax.jit(matmul)
     return lambda: product(a, a)
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ppd_icl import sharding
 from ppd_icl.evaluation import scores
 from ppd_icl.experiments.benchmark import handwritten, timing
-from ppd_icl.experiments.benchmark.timing import Row
+from ppd_icl.experiments.benchmark.timing import Measurement
+from ppd_icl.support import sharding
 from ppd_icl.training import loop
 from ppd_icl.training import step as steps
 from ppd_icl.training.config import Config, configure
@@ -18,13 +18,13 @@ from ppd_icl.training.config import Config, configure
 PUBLISHED = {100: -2.77, 200: -2.37}
 
 
-def _stepper(config: Config) -> Any:
+def stepper(config: Config) -> Any:
     mesh = sharding.mesh()
     state = sharding.replicate(steps.start(config, loop.untrained(config)), mesh)
     return lambda step=0: steps.advance(state, config, step, mesh)[1]
 
 
-def _one_step(n: int) -> Iterator[Row]:
+def _one_step(n: int) -> Iterator[Measurement]:
     config = configure(n_min=n, n_max=n, step=1.0)
     tasks, depth = config.architecture.tasks, config.architecture.depth
     gp = tasks.typical_gp()
@@ -38,7 +38,7 @@ def _one_step(n: int) -> Iterator[Row]:
         return handwritten.richardson_step(params, state, gp.noise, batch)[2]
 
     timed = timing.interleaved(
-        {"ours": _stepper(config), "plain": plain, "matmul": timing.big_matmul()}
+        {"ours": stepper(config), "plain": plain, "matmul": timing.big_matmul()}
     )
     ours, work = timed["ours"], f"training step, L = {depth}, n = {n}"
     # Ours passes τ through a smooth floor, and is otherwise the same function.
@@ -53,10 +53,10 @@ def _one_step(n: int) -> Iterator[Row]:
     yield work, "first run's extra time", ours.compile_seconds, "s"
 
 
-def _time_to_accuracy() -> Iterator[Row]:
+def _time_to_accuracy() -> Iterator[Measurement]:
     config, paper = configure(), configure("paper")
     cold, _ = timing.once(lambda: loop.train(config))
-    step = _stepper(paper)
+    step = stepper(paper)
     sizes = {steps.context_sizes(paper, i)[1]: i for i in range(32)}
     timed = timing.interleaved(
         {"fast": lambda: loop.train(config)}
@@ -78,7 +78,7 @@ def _time_to_accuracy() -> Iterator[Row]:
         yield work, f"log TV at n = {n} (published {PUBLISHED[n]})", row["value"], ""
 
 
-def run() -> Iterator[Row]:
+def run() -> Iterator[Measurement]:
     yield from _time_to_accuracy()
     for n in (128, 512):
         yield from _one_step(n)

@@ -1,0 +1,1 @@
+"""A distribution that suits the table: members, their residual heads, and a stack."""

@@ -1,0 +1,1 @@
+"""The scikit-learn faces: tables and options in, distributions and files out."""

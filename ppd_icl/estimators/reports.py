@@ -1,0 +1,221 @@
+"""Streams a fitted model's answers to CSV files and a plot: the `predict` command."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import tqdm
+
+from ppd_icl.errors import require, warn
+from ppd_icl.estimators import log, picture, validation
+from ppd_icl.estimators.joint import check_draws
+from ppd_icl.estimators.observed import COLUMNS, Tabular
+from ppd_icl.estimators.predictive import Predictive, warn_of
+from ppd_icl.estimators.regressor import PPDRegressor
+from ppd_icl.likelihoods.supports import SUPPORTS
+from ppd_icl.support import files, limits
+from ppd_icl.tables import globe, writing
+from ppd_icl.tables.queries import Batch, Grid, QueryFile
+
+BATCH = 16_384
+MAX_PLOTTED = 1_000_000
+
+logger = logging.getLogger("ppd_icl")
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What to write. An `output` of None is standard output."""
+
+    output: files.PathLike | None = None
+    probabilities: files.PathLike | None = None
+    plot: files.PathLike | None = None
+    quantiles: tuple[float, ...] = (0.05, 0.5, 0.95)
+    exceeds: tuple[float, ...] = ()
+    draws: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require(
+            all(0 < level < 1 for level in self.quantiles),
+            "quantiles must lie strictly between 0 and 1; write 5% as 0.05",
+        )
+        require(np.isfinite(self.exceeds).all(), "exceeds must list finite numbers")
+        validation.check_seed(self.seed)
+        if self.draws is not None:
+            check_draws(self.draws)
+        if self.plot:
+            from ppd_icl.plots import canvas  # Matplotlib is slow to import.
+
+            canvas.check_format(self.plot)
+
+    def check(self, estimator: Any, queries: QueryFile | Grid) -> None:
+        """Refuses what cannot be done; it needs no fit."""
+        if self.draws:
+            require(
+                isinstance(estimator, PPDRegressor),
+                "the adaptive estimator makes no joint draws; leave --draws out",
+            )
+            limits.check_joint(queries.count())
+            estimator._options().check_joint()
+        require(
+            estimator.bins or not self.probabilities,
+            "--probabilities needs bins; give --bins",
+        )
+        require(
+            not self.plot or queries.count() <= MAX_PLOTTED,
+            f"a plot takes at most {MAX_PLOTTED:,} queries; use fewer, or no --plot",
+        )
+
+
+def _label(value: float) -> str:
+    return np.format_float_positional(value, trim="-")
+
+
+def _results(predictive: Predictive, fitted: Tabular, request: Request) -> pd.DataFrame:
+    options = fitted._fitted_options
+    columns = {"mean": predictive.mean, "sd": predictive.sd}
+    labels = SUPPORTS["real"] if options.latent else options.likelihood.labels
+    if labels.is_binary:
+        columns = {f"p_{fitted.target_name_}": predictive.mean} | columns
+    for level in request.quantiles:
+        values = predictive.quantile(level)
+        is_whole = labels.is_discrete and not np.any(values > 2**53)
+        columns[f"q{_label(level)}"] = pd.array(values, "Int64") if is_whole else values
+    for value in request.exceeds:
+        columns[f"p_exceeds_{_label(value)}"] = predictive.exceeds(value)
+    if options.bins:
+        columns["outside"] = predictive.outside
+    if isinstance(fitted, PPDRegressor) and not options.exact:
+        name = "certified" if options.certifies else "converged"
+        columns[name] = getattr(predictive, name)
+    return pd.DataFrame(columns)
+
+
+def _named_results(
+    predictive: Predictive, draws: Any, fitted: Tabular, request: Request
+) -> pd.DataFrame:
+    """With any draws. With several targets, each column starts with its target."""
+    parts, tables = predictive.by_target(), []
+    for j, name in enumerate(np.atleast_1d(fitted.target_name_)):
+        table = _results(parts[j], fitted, request)
+        if draws is not None:
+            own = pd.DataFrame(draws.reshape(len(draws), len(parts), -1)[:, j])
+            table = table.join(own.rename(columns=lambda i: f"draw_{i + 1}"))
+        tables.append(table.add_prefix(f"{name}_") if len(parts) > 1 else table)
+    return pd.concat(tables, axis=1).rename(columns=writing.as_text)
+
+
+def _probabilities(predictive: Predictive) -> pd.DataFrame:
+    ends = itertools.pairwise(predictive.edges.tolist())
+    names = [f"({low!r}, {high!r}]" for low, high in ends]
+    return pd.DataFrame(predictive.probabilities, columns=names)
+
+
+def _answers(
+    fitted: Tabular, queries: QueryFile | Grid, request: Request, progress: bool
+) -> Iterator[tuple[Batch, np.ndarray, Predictive, Any]]:
+    """Each batch, which of its rows can be answered, their answers, and any draws."""
+    is_plain, lonlat = isinstance(fitted, PPDRegressor), fitted.features_.lonlat
+    whole: Any = getattr(fitted, "fitted_", None)
+    settings = len(whole.gps) * fitted.y_train_[0].size if is_plain else 1
+    size = min(
+        BATCH, max(256, 2**22 // ((fitted._fitted_options.bins or 1) * settings))
+    )
+    bar = tqdm.tqdm(
+        total=queries.count(), unit="query", delay=0.5, disable=not progress
+    )
+    with bar:
+        for batch in queries.batches(limits.MAX_JOINT + 1 if request.draws else size):
+            usable = (np.isfinite(batch.x) if is_plain else ~np.isinf(batch.x)).all(1)
+            if lonlat:
+                usable &= globe.holds(batch.x, lonlat)
+            known = {}
+            for name, values in batch.known.items():
+                neutral, is_allowed, _ = COLUMNS[name]
+                # A new label need have no error bar, but a count has an exposure.
+                values = values if neutral else np.nan_to_num(values)
+                usable &= is_allowed(values)
+                known[name] = np.where(usable, values, neutral)
+            # A row that cannot be answered keeps its place behind a stand-in.
+            x = np.where(usable[:, None], batch.x, fitted.X_train_[0])
+            if not request.draws:
+                yield batch, usable, fitted._answer(x, bar.update, **known), None
+                continue
+            require(
+                not known,
+                "joint draws take no error bars or exposure of the queries; remove "
+                "that column, or leave --draws out",
+            )
+            joint = whole.predict_joint(x)
+            draws = joint.sample(request.draws, request.seed)
+            yield batch, usable, joint.marginals, draws
+
+
+def _placed(table: pd.DataFrame, usable: np.ndarray) -> pd.DataFrame:
+    return table[usable].reindex(table.index)
+
+
+def write_predictions(
+    fitted: Tabular,
+    queries: QueryFile | Grid,
+    request: Request,
+    progress: bool = False,
+) -> None:
+    """Memory does not grow with the queries, except for those kept to be plotted."""
+    request.check(fitted, queries)
+    doubts, depths = collections.Counter[str](), collections.Counter[tuple]()
+    plotted, checked, skipped = [], [], 0
+    options, plain = fitted._fitted_options, isinstance(fitted, PPDRegressor) and fitted
+    stride = max(queries.count() // 1024, 1) if plain and fitted.neighbors_ else 0
+    with contextlib.ExitStack() as stack:
+        paths = [request.output, *filter(None, [request.probabilities])]
+        outputs = [stack.enter_context(writing.destination(path)) for path in paths]
+        answers = _answers(fitted, queries, request, progress)
+        for index, (batch, usable, predictive, draws) in enumerate(answers):
+            tables = [_named_results(predictive, draws, fitted, request)]
+            tables += [_probabilities(predictive)] if request.probabilities else []
+            for file, table in zip(outputs, tables, strict=True):
+                table = writing.beside(batch.columns, _placed(table, usable))
+                writing.append(table, file, index == 0)
+            if request.plot:
+                more = tables[0].filter(regex="^(sd$|p_exceeds_)")
+                summary = _placed(predictive.summary().join(more), usable)
+                plotted.append(
+                    (batch.x, summary.assign(observed=batch.observed, **batch.known))
+                )
+            if stride:
+                checked.append(batch.x[usable][::stride].copy())
+            doubts += predictive.doubts(usable)
+            counts = predictive.depth[usable], predictive.layers[usable]
+            depths.update(zip(*counts, strict=True))
+            skipped += int(np.sum(~usable))
+        if request.plot:
+            xs, summaries = zip(*plotted, strict=True)
+            x, summary = np.vstack(xs), pd.concat(summaries, ignore_index=True)
+            picture.plot(fitted, x, summary, queries.shape, request.plot)
+
+    if depths and not options.exact:
+        (low, low_layers), (high, high_layers) = min(depths), max(depths)
+        mean = np.average([depth for depth, _ in depths], weights=[*depths.values()])
+        logger.info(
+            f"depth {low} to {high} kernel-attention layers (mean {mean:.1f}); "
+            f"{low_layers} to {high_layers} layers in all"
+        )
+    if plain and any(len(each) for each in checked):
+        log.describe_neighbors(plain, np.vstack(checked))
+    if options.approximates and depths:
+        left = doubts["unconverged"] + doubts["diverged"]
+        logger.info(f"the sites {'did not converge' if left else 'converged'}")
+    if skipped:
+        warn(
+            f"{skipped:,} query rows have a missing or impossible feature, and their "
+            "results are left empty" + "; --adaptive takes missing ones" * bool(plain)
+        )
+    warn_of(doubts)

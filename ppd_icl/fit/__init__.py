@@ -1,0 +1,1 @@
+"""Hyperparameters from the rows, by marginal likelihood. It answers no query."""

@@ -1,1 +1,0 @@
-"""From a table in its own units to a checked predictive distribution."""
