@@ -5,11 +5,13 @@
   ppd-icl predict --data=homes.csv --target=price --queries=new.csv --adaptive
 
 Writes the query's columns, mean, sd (noise included), the quantiles, and whether
-the answer is certified to be within --tolerance of the exact GP's. With neighbours or
-another likelihood, that column says whether the solver converged. Fitted values, depth
-and warnings go to standard error. A target such as <0.2 is read as censored.
-With --target=a,b each result is named for its target, as in a_mean.
---adaptive suits most real tables better, and certifies nothing.
+the answer is certified to be within --tolerance of the exact GP's. That does not mean
+that its interval holds on your data: test that with `ppd-icl validate`, and for better
+intervals on most real tables use --adaptive, which certifies nothing.
+
+With neighbours or another likelihood, the last column says whether the solver
+converged. Fitted values, depth and warnings go to standard error. A target such as <0.2
+is read as censored. With --target=a,b each result is named for its target: a_mean.
 """
 
 import dataclasses

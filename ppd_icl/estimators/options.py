@@ -158,7 +158,7 @@ class Options:
                 "expectation_propagation is used",
             )
         require(
-            not self.log or (self.likelihood.additive and self.likelihood.average),
+            not self.log or likelihoods.can_exponentiate(self.likelihood),
             "the log transform needs normal or Student-t noise; leave it out, or take "
             "the logarithm of the target yourself",
         )

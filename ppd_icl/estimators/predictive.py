@@ -63,7 +63,8 @@ class Predictive:
       log: whether the model has the log transform.
       answered: False where there is no answer, and every summary is NaN.
       error: a bound on `mean`'s error in sd, and on the variance's relative error.
-      certified: the error is within tolerance, and any bins hold the distribution.
+      certified: the answer is within tolerance of the exact GP's, and any bins hold it.
+        This does not say that a GP suits the data; `cross_validate` tests that.
       depth: kernel-attention layers used; 0 for the closed form.
       layers: all layers used.
       converged: with neighbours, or with no closed form, nothing is certified, and

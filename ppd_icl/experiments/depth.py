@@ -1,11 +1,12 @@
-"""The depth that each solver needs to be within 1% of the exact GP, against n."""
+"""The layers that each solver needs to be within 1% of the exact GP, against n."""
 
 import bisect
 import dataclasses
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,9 @@ from matplotlib.figure import Figure
 from ppd_icl import bounds
 from ppd_icl.constructions import conjugate_gradient, newton_schulz, richardson
 from ppd_icl.distributions import Normal
+from ppd_icl.errors import PPDWarning
 from ppd_icl.estimators.options import NEIGHBORS
+from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.gp import exact, neighbors, priors
 from ppd_icl.kernels import GP
 from ppd_icl.plots.canvas import panels
@@ -111,33 +114,46 @@ def _richardson_errors(
     )
 
 
-# How its depth is measured, the bound on its errors, and what a step costs.
-SOLVERS: dict[str, tuple[Callable, Callable, str]] = {
-    "Richardson": (
+class Solver(NamedTuple):
+    """How its depth is measured, the bound on its errors, and what a step costs."""
+
+    construction: Callable[[GP, int], Transformer]
+    measure: Callable
+    errors: Callable
+    cost: str
+    rows: float = np.inf
+
+
+SOLVERS = {
+    "Richardson": Solver(
+        richardson,
         _richardson,
         _richardson_errors,
         "5 numbers a token\n2n² operations a layer and query",
     ),
-    "conjugate gradients": (
+    "conjugate gradients": Solver(
+        conjugate_gradient,
         _conjugate_gradient,
         bounds.conjugate_gradient_errors,
-        "9 numbers a token\n2n² operations a layer and query",
+        "9 numbers a token\n2n² for 3 layers and a query",
     ),
-    "Newton–Schulz": (
+    "Newton–Schulz, one span": Solver(
+        newton_schulz,
         _newton_schulz,
         bounds.newton_schulz_errors,
-        "4n + 4 numbers a token\n6n³ a layer, once; then 2n² a query",
+        "4n + 4 numbers a token\n6n³ for 2 layers, once; then 2n² a query",
     ),
 }
-LOCAL = {
-    f"{name}, {NEIGHBORS} neighbours": (
-        functools.partial(_on_neighbors, SOLVERS[name][0]),
-        SOLVERS[name][1],
-        "to within 1% of the GP of those rows\nthe cost does not grow with n",
+SOLVERS |= {
+    f"{name}, {NEIGHBORS} neighbours": SOLVERS[name]._replace(
+        measure=functools.partial(_on_neighbors, SOLVERS[name].measure),
+        cost=f"as above, with n = {NEIGHBORS}\nto within 1% of the GP of those rows",
+        rows=NEIGHBORS,
     )
     for name in ("Richardson", "conjugate gradients")
 }
-SOLVERS |= LOCAL
+DEFAULT = "the default: Newton–Schulz in spans"
+_DEFAULT_COST = "4n + 4 numbers a token\nabout ⅔n³ once; then n² a query"
 
 
 def _bound(errors: Callable, gp: GP, n: int) -> int:
@@ -152,40 +168,59 @@ def _bound(errors: Callable, gp: GP, n: int) -> int:
     return bisect.bisect_left(range(high), True, 3, key=suffices)
 
 
+def _layers(solver: Solver, gp: GP, depth: int) -> int:
+    return jax.eval_shape(lambda: solver.construction(gp, depth)).num_layers
+
+
+def _by_default(gp: GP, task: Task) -> tuple[int, int]:
+    """Both counts for the estimator, which is not told when it is close enough."""
+    known = {k: getattr(gp, k).tolist() for k in ("lengthscale", "amplitude", "noise")}
+    model = PPDRegressor(prior_mean=0, **known).fit(task.context.x, task.context.y)
+    found = model.predict_distribution(task.queries)
+    return found.depth.max(), found.layers.max()
+
+
 def needed(sizes: Sequence[int], contexts: int) -> pd.DataFrame:
-    """The depth at which the last of 8 queries is first within 1%, over contexts."""
-    rows = []
-    with sharding.float64_on_host():
-        gp = TASKS.typical_gp()
-        for n, (name, (measure, errors, _)) in itertools.product(
-            sizes, SOLVERS.items()
-        ):
+    """When the last of 8 queries is first within 1%, as a mean over contexts.
+
+    `depth` counts the layers with kernel attention. The other columns count all.
+    """
+    rows, sample = [], jax.jit(TASKS.sample, static_argnums=(1, 2))
+
+    def row(name: str, n: int, counts: list[tuple[int, int]], bound: float) -> tuple:
+        table = pd.DataFrame(counts)
+        return name, n, *table.mean(), table[1].sem(), bound
+
+    for n in sizes:
+        with sharding.float64_on_host():
+            gp = TASKS.typical_gp()
             keys = jax.random.split(priors.stream(n, priors.EVALUATION), contexts)
-            tasks = (
-                jax.jit(TASKS.sample, static_argnums=(1, 2))(key, n, 8) for key in keys
-            )
-            depths = pd.Series([int(measure(gp, task)) for task in tasks])
-            bound = _bound(errors, gp, min(n, NEIGHBORS) if name in LOCAL else n)
-            rows.append((name, n, depths.mean(), depths.sem(), bound))
-    return pd.DataFrame(rows, columns=["solver", "n", "depth", "stderr", "bound"])
+            tasks = [sample(key, n, 8) for key in keys]
+            for name, solver in SOLVERS.items():
+                depths = [int(solver.measure(gp, task)) for task in tasks]
+                counts = [(depth, _layers(solver, gp, depth)) for depth in depths]
+                bound = _bound(solver.errors, gp, int(min(n, solver.rows)))
+                rows.append(row(name, n, counts, _layers(solver, gp, bound)))
+        gp, tasks = jax.tree.map(np.asarray, (gp, tasks))
+        with warnings.catch_warnings(action="ignore", category=PPDWarning):
+            rows.append(row(DEFAULT, n, [_by_default(gp, t) for t in tasks], np.nan))
+    columns = ["solver", "n", "depth", "layers", "stderr", "bound"]
+    return pd.DataFrame(rows, columns=columns)
 
 
 def draw(table: pd.DataFrame) -> Figure:
     figure, [[ax]] = panels(size=(11, 5.6))
+    costs = {name: each.cost for name, each in SOLVERS.items()}
     for index, (name, rows) in enumerate(table.groupby("solver", sort=False)):
-        style = {"color": f"C{index}", "label": f"{name}\n{SOLVERS[str(name)][2]}"}
-        ax.plot(rows.n, rows.depth, "o-", **style)
-        ax.errorbar(
-            rows.n, rows.depth, 2 * rows.stderr, color=style["color"], fmt="none"
-        )
-        ax.plot(rows.n, rows.bound, "--", color=style["color"])
+        colour, label = f"C{index}", f"{name}\n{costs.get(str(name), _DEFAULT_COST)}"
+        ax.plot(rows.n, rows.layers, "o-", color=colour, label=label)
+        ax.errorbar(rows.n, rows.layers, 2 * rows.stderr, color=colour, fmt="none")
+        ax.plot(rows.n, rows.bound, "--", color=colour)
     ax.plot([], [], "k-", label="measured, ± 2 s.e.")
     ax.plot([], [], "k--", label="bound, for any rows")
-    ax.set(
-        xscale="log", yscale="log", xlabel="rows n", ylabel="kernel-attention layers"
-    )
+    ax.set(xscale="log", yscale="log", xlabel="rows n", ylabel="layers of all kinds")
     ax.set_xticks(np.unique(table.n), map(str, np.unique(table.n)))
     ax.set_xticks([], minor=True)
-    ax.set_title("Depth to be within 1% of the exact GP: RBF prior, d = 8, untrained")
-    figure.legend(loc="outside right center", labelspacing=1.2)
+    ax.set_title("Layers to be within 1% of the exact GP: RBF prior, d = 8, untrained")
+    figure.legend(loc="outside right center", labelspacing=1.0)
     return figure

@@ -70,7 +70,7 @@ def _bins(likelihood: Likelihood, f: Any, noise: Array, edges: Array) -> Array:
 
 
 def _answers(model: Model, batch: Task, counts: tuple[int, ...]) -> dict[Any, Any]:
-    """For each method and task: log probabilities, depth, and if it is unsettled."""
+    """For each method and task: log probabilities, both depths, and if unsettled."""
     likelihood = model.architecture.tasks.likelihood_record
     gp = model.architecture.tasks.typical_gp()
     gp, edges, batch = jax.tree.map(
@@ -84,15 +84,12 @@ def _answers(model: Model, batch: Task, counts: tuple[int, ...]) -> dict[Any, An
     def by_weights(weights: Transformer, task: Task) -> tuple:
         out = forward(weights, task.context, task.queries)
         log_p = _bins(likelihood, moments(out), gp.noise, edges)
-        return (
-            log_p,
-            weights.counts_after(out.steps[0])[0],
-            out.readout["unsettled"][0] > 0,
-        )
+        counts = weights.counts_after(out.steps[0])
+        return log_p, *counts, out.readout["unsettled"][0] > 0
 
     def by_laplace(task: Task) -> tuple:
         f = laplace.posterior(likelihood, gp, task.context, task.queries)
-        return _bins(likelihood, f, gp.noise, edges), np.nan, np.nan
+        return _bins(likelihood, f, gp.noise, edges), np.nan, np.nan, np.nan
 
     def built(count: int, stops: bool = False) -> Any:
         depth = LEAST_DEPTH + SWEEP * count
@@ -117,11 +114,7 @@ def against_oracle(sweep: jobs.Sweep, output: Any, is_quick: bool) -> pd.DataFra
     truth = scores.with_oracle(model, batch, draws).truth
     with sharding.float64_on_host():
         answers = _answers(model, batch, counts)
-    answers[PFN, 0] = (
-        scores.predict_batch(model, batch),
-        model.architecture.depth,
-        np.nan,
-    )
+    answers[PFN, 0] = scores.predict_batch(model, batch), *model.layer_counts(), np.nan
 
     # A new reading under a detection limit is only known to be under it.
     limit = model.architecture.tasks.detection_limit
@@ -129,17 +122,18 @@ def against_oracle(sweep: jobs.Sweep, output: Any, is_quick: bool) -> pd.DataFra
         -np.inf if limit is None else limit
     )
 
-    def row(method: str, tv: Any, of_reading: Any, depth: Any, unsettled: Any) -> tuple:
+    def row(method: str, tv: Any, of_reading: Any, *rest: Any) -> tuple:
+        depth, layers, unsettled = rest
         tv = pd.Series(np.mean(tv, 1))
         spread = tv.mean(), tv.sem(), tv.max(), np.mean(of_reading)
-        return method, np.mean(depth), *spread, np.sum(unsettled)
+        return method, np.mean(depth), np.mean(layers), *spread, np.sum(unsettled)
 
-    rows = [row(ORACLE, truth.error, np.nan, np.nan, np.nan)]
+    rows = [row(ORACLE, truth.error, *[np.nan] * 4)]
     for (method, _), (log_p, *rest) in answers.items():
         gap = np.exp(log_p) - np.exp(truth.binned.log_probabilities)
         merged = abs(gap[..., is_under].sum(-1)) + abs(gap[..., ~is_under]).sum(-1)
         rows.append(row(method, abs(gap).sum(-1) / 2, merged / 2, *rest))
-    columns = "method depth tv stderr worst_task tv_of_reading unsettled_tasks"
+    columns = "method depth layers tv stderr worst_task tv_of_reading unsettled_tasks"
     return pd.DataFrame(rows, columns=columns.split()).assign(
         likelihood=sweep.label,
         tasks=contexts,
@@ -160,7 +154,7 @@ def draw(table: pd.DataFrame) -> Figure:
             own = rows[rows.method == method]
             size = 13 if method == STOPPING else 5
             ax.errorbar(
-                own.depth,
+                own.layers,
                 own.tv,
                 2 * own.stderr,
                 fmt=style,
@@ -171,7 +165,7 @@ def draw(table: pd.DataFrame) -> Figure:
         for method, style, colour in ((LAPLACE, "--", "C3"), (ORACLE, ":", "0.3")):
             level = rows.tv[rows.method == method].item()
             ax.axhline(level, linestyle=style, color=colour, label=method)
-        ax.set(title=name, yscale="log", xlabel="depth", xlim=0)
+        ax.set(title=name, yscale="log", xlabel="layers in all", xlim=0)
     axes[0, 0].set_ylabel("mean TV to MCMC, ± 2 s.e.")
     figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=5)
     return figure

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from ppd_icl import datasets
 from ppd_icl.errors import require, require_choice
 from ppd_icl.experiments import (
+    bands,
     catalog,
     comparison,
     demo,
@@ -111,6 +112,15 @@ def _demo(work: Work) -> list:
     return [(work.name, gaps.rename_axis("summary").reset_index(), result.figure)]
 
 
+def _bands_sweeps(work: Work) -> list[jobs.Sweep]:
+    bands.require_installed()  # Before any other figure's training.
+    return []
+
+
+def _bands(work: Work) -> list:
+    return [(work.name, *bands.run(2 if work.preset.is_quick else 5))]
+
+
 def _depth(work: Work) -> list:
     sizes = (32, 64) if work.preset.is_quick else (32, 64, 128, 256, 512, 1024)
     table = work.table(depth.needed, sizes, 2 if work.preset.is_quick else 4)
@@ -205,6 +215,7 @@ PAPER = {
 }
 STUDIES = {
     "demo": Recipe(lambda work: [], _demo),
+    "bands": Recipe(_bands_sweeps, _bands),
     "depth": Recipe(lambda work: [], _depth),
     "relu_head": Recipe(lambda work: [], _relu_head),
     "likelihoods": Recipe(_likelihood_sweeps, _likelihoods),

@@ -3,6 +3,10 @@
 import inspect
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
+from ppd_icl.distributions import Normal
 from ppd_icl.errors import InputError, require
 from ppd_icl.likelihoods.bernoulli import BERNOULLI
 from ppd_icl.likelihoods.normal import NORMAL
@@ -49,6 +53,16 @@ def get(likelihood: Any, df: float | None = None) -> Likelihood:
             "the likelihood cannot be called as log_density(y, f); give such a function"
         ) from None
     return record
+
+
+def can_exponentiate(likelihood: Likelihood) -> bool:
+    """Whether its labels can be log y: the mean of y is then their `mgf` at 1."""
+    if not (likelihood.additive and likelihood.average):
+        return False
+    found = jax.eval_shape(
+        lambda: likelihood.predictive(Normal(jnp.zeros(1), jnp.ones(1)), 1.0)
+    )
+    return hasattr(found, "mgf")
 
 
 def stored(likelihood: Likelihood) -> dict[str, Any]:

@@ -40,6 +40,7 @@ class Likelihood:
         `positive` or `real`. The estimator finds it if it is None.
       sample: `(key, f, noise) -> y`, for an array f. `train` and `evaluate` need it.
       average: `(f: Normal, noise) ->` the distribution of y, in place of a table.
+        The log transform needs that to have an `mgf`, and the noise to be `additive`.
       additive: y is f plus symmetric noise of scale `noise`. Error bars then add to it.
       log_cdf: `(y, f, noise)`, for censored labels. It needs additive noise.
       weight: `(y, f: Normal, noise) ->` how much a label counts; usually about 1.

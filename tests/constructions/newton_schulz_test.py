@@ -120,6 +120,8 @@ def test_what_it_cannot_train_under_is_refused(bad):
 def test_the_depth_study_orders_the_solvers_under_their_bounds():
     table = depth.needed([16], 2)
     dense = table[:3]
-    assert dense.depth.is_monotonic_decreasing and (dense.depth <= dense.bound).all()
+    assert dense.layers.is_monotonic_decreasing and (dense.layers <= dense.bound).all()
+    assert list(dense.layers) == list(dense.depth * [1, 3, 2] - [0, 3, 1])
+    assert table.set_index("solver").layers[depth.DEFAULT] >= dense.layers[2]
     named = [t.get_text().split("\n")[0] for t in depth.draw(table).legends[0].texts]
     assert table.depth.min() > 4 and named[: len(table)] == list(table.solver)

@@ -127,6 +127,19 @@ def test_a_users_function_does_what_the_built_in_does_and_is_saved(own, tmp_path
     np.testing.assert_array_equal(ours.quantile(0.5), expected.quantile(0.5))
 
 
+def test_the_log_transform_is_refused_where_y_has_no_known_mean():
+    def log_density(y, f, noise):
+        return jax.scipy.stats.laplace.logpdf(y, f, noise)
+
+    plain = ppd_icl.Likelihood(log_density, "real", additive=True)
+    averaged = ppd_icl.Likelihood(
+        log_density, "real", average=plain.predictive, additive=True
+    )
+    for own in (plain, averaged):
+        with pytest.raises(InputError, match="the log transform needs"):
+            PPDRegressor(likelihood=own, target_transform="log").fit(X, np.exp(Y))
+
+
 def test_a_function_with_no_name_is_not_saved(tmp_path):
     model = PPDRegressor(
         **GIVEN, noise=0.1, exact=True, kernel=lambda x, y: ppd_icl.kernels.rbf(x, y)

@@ -1,4 +1,4 @@
-"""The fit with nothing given, against scikit-learn's from one start."""
+"""With nothing given, against scikit-learn's GP from one start."""
 
 import warnings
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from sklearn.gaussian_process.kernels import RBF, WhiteKernel
 from sklearn.preprocessing import scale
 
 from ppd_icl import datasets
+from ppd_icl.estimators.adaptive import AdaptiveRegressor
 from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.evaluation import scores
 from ppd_icl.experiments.benchmark import peers, timing
@@ -52,11 +53,32 @@ def _compared(work: str, ours: float, theirs: float) -> Iterator[Measurement]:
     yield work, "time / scikit-learn's", ours / theirs, ""
 
 
+def _as_numbers(X: pd.DataFrame) -> NDArray:
+    """One-hot columns would make scikit-learn slower still."""
+    return scale(X.apply(lambda c: c if c.dtype.kind in "if" else c.factorize()[0]))
+
+
+def _to_predictions(
+    estimator: type, name: str, X: pd.DataFrame, y: pd.Series
+) -> Iterator[Measurement]:
+    """All that a user waits for in Python: the fit, and 1,000 intervals of 90%."""
+    warnings.simplefilter("ignore")
+    jax.config.update("jax_enable_compilation_cache", False)
+    x, rows = _as_numbers(X), np.arange(1000) % len(X)
+    jobs = {
+        "ours": lambda: estimator().fit(X, y).predict_quantiles(X.iloc[rows]),
+        "theirs": lambda: scikit_learn(x, y).predict(x[rows], return_std=True),
+    }
+    ours, theirs = timing.interleaved(jobs, 3).values()
+    work = f"{name} to 1,000 intervals, {estimator.__name__}"
+    yield from _compared(work, ours.seconds, theirs.seconds)
+    yield work, "first run's time", ours.seconds + ours.compile_seconds, "s"
+
+
 def _warm() -> Iterator[Measurement]:
     warnings.simplefilter("ignore")  # Both warn of idle features.
     for name, X, y in _tables():
-        # One-hot columns would make scikit-learn slower still.
-        x = scale(X.apply(lambda c: c if c.dtype.kind in "if" else c.factorize()[0]))
+        x = _as_numbers(X)
         jobs = {
             "ours": lambda X=X, y=y: PPDRegressor().fit(X, y).noise_,
             "theirs": lambda x=x, y=y: scikit_learn(x, y).alpha_,
@@ -104,6 +126,9 @@ def _tasks() -> Iterator[Measurement]:
 
 
 def run() -> Iterator[Measurement]:
+    for table in _tables():
+        for estimator in (PPDRegressor, AdaptiveRegressor):
+            yield from timing.in_fresh_process(_to_predictions, estimator, *table)
     yield from timing.in_fresh_process(_warm)
     turns = [timing.in_fresh_process(_rounds, side) for side in [True, False] * 3]
     work = "60 rounds of fit and predict (12 to 71 × 6), with compilation"
