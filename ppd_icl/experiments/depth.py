@@ -169,7 +169,9 @@ def _bound(errors: Callable, gp: GP, n: int) -> int:
 
 
 def _layers(solver: Solver, gp: GP, depth: int) -> int:
-    return jax.eval_shape(lambda: solver.construction(gp, depth)).num_layers
+    """All steps have as many layers, and a schedule of 10⁵ is slow to write down."""
+    three, four = (solver.construction(gp, each).num_layers for each in (3, 4))
+    return three + (depth - 3) * (four - three)
 
 
 def _by_default(gp: GP, task: Task) -> tuple[int, int]:
