@@ -74,7 +74,7 @@ def _sufficient_depth(condition: float) -> int:
 def newton_schulz(
     gp: GP, depth: int, *, gains: Any = None, rows: Any = ROWS, span: int | None = None
 ) -> Transformer:
-    """Weights that read the rows once, and then answer each query in one layer.
+    """Weights that read the rows once, and then answer each query in two layers.
 
     They take `depth` − 2 Newton–Schulz steps towards a square root of A⁻¹. Four of
     their channels are n numbers wide.

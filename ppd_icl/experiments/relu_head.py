@@ -42,7 +42,7 @@ def _errors(weights: Transformer, edges: Array, batch: Task) -> tuple[Array, Arr
 
 
 def against_width(widths: Sequence[int], contexts: int) -> pd.DataFrame:
-    """Behind ten layers of Newton–Schulz, on 32 rows, with 256 bins, in float64."""
+    """Behind Newton–Schulz of depth 10, on 32 rows, with 256 bins, in float64."""
     rows = []
     with sharding.float64_on_host():
         gp, limit = TASKS.typical_gp(), TASKS.label_limit()

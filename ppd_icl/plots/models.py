@@ -77,7 +77,7 @@ def bins_forming(
         density = binned.probabilities[0] / np.diff(edges)
         ax.stairs(density, edges, fill=True, alpha=0.6, label="bins")
         ax.plot(y, np.exp(truth.log_density(y)), "k", linewidth=1, label="true PPD")
-        ax.set(title=f"L = {weights.depth}", xlabel="y")
+        ax.set(title=f"{weights.num_layers} layers", xlabel="y")
     axes[0].legend()
     return figure
 
