@@ -1,5 +1,6 @@
 PYTHON ?= python3
 NEWEST ?= python3.13
+SLOW ?= slow
 BIN := .venv/bin
 QUICK := pytest -q -n 2 --dist=loadfile -m "not slow"
 
@@ -23,7 +24,7 @@ test-newest:
 
 # The notebooks, the manual's examples, the longer measurements, and the built package.
 test-slow: .venv/.dev .venv/.llama
-	$(BIN)/pytest -q -n 2 -m slow
+	$(BIN)/pytest -q -n 2 -m "$(SLOW)"
 
 # Any broken link, or any docstring that does not parse, is an error.
 docs: .venv/.docs

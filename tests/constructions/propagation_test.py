@@ -115,6 +115,7 @@ def test_the_oracle_finds_the_closed_form_within_its_own_error():
     assert found.error.mean() / 3 < tv.mean() < 3 * found.error.mean() < 0.02
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.parametrize("prior", PRIORS)
 def test_it_is_near_mcmc_and_nearer_than_laplace(prior):

@@ -122,6 +122,7 @@ def test_the_seed_sets_the_draws():
     assert np.array_equal(first, again) and not np.allclose(first, other)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_eight_rows_hold_their_coverage():
     held = []
@@ -248,6 +249,7 @@ def test_each_part_can_be_left_out():
     assert len(bare.members_) == 1 and "draws" not in bare.describe()
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_neighbours_come_close_to_all_rows(tmp_path):
     whole, local = (AdaptiveRegressor(neighbors=m).fit(*skewed(80)) for m in (None, 40))
@@ -259,6 +261,7 @@ def test_neighbours_come_close_to_all_rows(tmp_path):
     )
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_large_table_goes_on_by_neighbours():
     x, y = skewed(4200)

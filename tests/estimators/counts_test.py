@@ -93,6 +93,7 @@ def test_poisson_counts_with_a_steep_rate_get_no_warning_under_either_likelihood
     assert models[1].noise_ < 0.03
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_held_out_counts_are_covered_by_the_negative_binomial():
     rng = np.random.default_rng(0)
@@ -173,6 +174,7 @@ def test_outliers_that_agree_are_warned_of():
         model.fit(*two_clusters())
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("table", "mean", "worst"),

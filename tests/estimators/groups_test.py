@@ -43,6 +43,7 @@ def test_a_query_sees_its_own_group_and_is_within_twice_the_error(tmp_path, x64)
     assert np.all(np.sum(local.X_train_[by_tree[:2], 1] == [[3], [14]], 1) >= 16)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_many_groups_are_fitted_by_the_chain_rule_and_keep_their_own_rows():
     X, y, f = firms(600, 8)

@@ -130,6 +130,7 @@ def test_what_does_not_go_with_neighbours_is_refused(method, cause):
         method()
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_intervals_are_calibrated_under_the_full_prior():
     table = study.against_exact([4], [4, 16, 64], 256, 48).set_index(["metric", "m"])

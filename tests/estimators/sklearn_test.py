@@ -12,6 +12,7 @@ def test_estimator_checks(estimator, check):
     check(estimator)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::ppd_icl.errors.PPDWarning")
 @parametrize_with_checks([PPDClassifier()])
@@ -19,6 +20,7 @@ def test_classifier_checks(estimator, check):
     check(estimator)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::ppd_icl.errors.PPDWarning")
 @parametrize_with_checks([AdaptiveRegressor()])

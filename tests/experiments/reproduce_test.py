@@ -83,6 +83,7 @@ def test_the_bands_are_refused_by_name_without_their_table(refused, monkeypatch)
     assert not Path("o").exists()
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_the_front_pages_scores_are_todays():
     table, _ = bands.run(5)

@@ -49,6 +49,7 @@ def test_under_a_simulator_it_finds_the_mean_and_the_noise():
     assert -found.log_density(batch.targets).mean() == pytest.approx(0.78, abs=0.12)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{"likelihood": "poisson"}, {"detection_limit": -0.5}], ids=str

@@ -55,6 +55,7 @@ def test_untrained_propagation_is_calibrated_on_counts():
     )
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_pfn_learns_two_classes_and_is_scored_against_the_oracle(tmp_path):
     prior = SMALL | {"likelihood": "bernoulli", "amplitude": 4.0}
