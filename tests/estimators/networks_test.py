@@ -3,6 +3,7 @@
 import dataclasses
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -64,6 +65,20 @@ def test_a_pfn_answers_with_its_own_bins_and_is_saved_with_the_table(tmp_path):
         np.testing.assert_allclose(found.edges, 100 + 5 * own.edges, rtol=1e-6)
         np.testing.assert_allclose(found.mean, 100 + 5 * own.mean, rtol=1e-6)
         assert not found.certified.any()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the data are outside")
+def test_the_posterior_of_a_pfn_has_the_answers_and_slopes_of_predict():
+    pfn = ppd_icl.load_model(ROOT / "tests/stored/pfn-v1.json")
+    model = PPDRegressor(checkpoint=pfn, **GIVEN)
+    model.fit(own_units(CONTEXT.x), 100 + 5 * CONTEXT.y)
+    at, step = own_units(np.asarray(QUERIES, float)), np.array([0.01, 0])
+    found, (mean, sd) = model.posterior_(at), model.predict(at, return_std=True)
+    np.testing.assert_allclose([found.mean, found.variance], [mean, sd**2], rtol=1e-5)
+    slopes = jax.grad(lambda x: model.posterior_(x).mean.sum())(at)[:, 0]
+    rise = model.predict(at + step) - model.predict(at - step)
+    np.testing.assert_allclose(slopes, rise / 0.02, rtol=1e-3)
 
 
 def far_away(key, n, q):
