@@ -181,10 +181,12 @@ def compile(
     compiled = Compiled(module, params, edges, rows, own, {}, "")
     error = _measured(compiled, weights, gp)
     if error["tv_to_weights"] > 0.01:
+        # An iteration that is cut short can leave a variance below the noise's.
+        depth = "the default depth" if weights.wide else "a greater depth"
         warn(
             f"the compiled network is {error['tv_to_weights']:.2g} in TV from its "
             "weights, since float32 is too coarse for them or their variance leaves "
-            "the prior's range; use a larger noise, fewer rows or the default depth"
+            f"the prior's range; use a larger noise, fewer rows or {depth}"
         )
     compiled = dataclasses.replace(compiled, error=error)
     text = card.write(compiled, program, plan.places, TASKS, QUERIES)

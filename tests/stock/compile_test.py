@@ -115,6 +115,15 @@ def test_the_labels_units_cost_no_accuracy(size):
     assert stock.compile(weights, gp, 12).error["tv_to_exact_gp"] < 1e-3
 
 
+@pytest.mark.slow
+def test_at_the_least_noise_narrow_weights_need_the_depth_that_is_advised():
+    gp = GP(np.full(4, 0.8), 1.0, 0.02)
+    with pytest.warns(PPDWarning, match="a greater depth"):
+        stock.compile(ppd_icl.richardson(gp, 32), gp, 16)
+    compiled = stock.compile(ppd_icl.richardson(gp, 256), gp, 16)
+    assert compiled.error["tv_to_weights"] < 1e-3
+
+
 def test_the_rational_root_and_the_silu_reciprocal():
     D = np.geomspace(1, 257, 999)
     found = sum(a / (D + t) for a, t in translation.inverse_root(1, 257))
