@@ -31,10 +31,6 @@ from ppd_icl.tasks import Context
 # The most rows whose residuals are kept.
 RESIDUALS = 8192
 
-# Of the largest prior sd of a row. The fit's floor is a share of the amplitude, and a
-# steep trend can lift that sd so far above it that float64 could not solve the system.
-_LEAST_NOISE = 1e-5
-
 # Up to this many rows, spare layers cost less than the programs that they save.
 _SMALL = 320
 
@@ -57,6 +53,15 @@ def _transformed(bend: Any, labels: Context) -> tuple[Warp, Array]:
 
 def _top(gps: GP, x: Array) -> Array:
     return jax.vmap(lambda gp: gp.latent_variance(x).max() / gp.amplitude**2)(gps).max()
+
+
+def _least_noise(rows: int) -> float:
+    """σ/s, where s is the largest prior sd of a row, and a query reads so many rows.
+
+    The fit's floor is a share of the amplitude, and a steep trend lifts s far above it.
+    Rounding moves a variance by about ε√κ s², with κ = rows s²/σ². Here that is σ²/4.
+    """
+    return float(4 * np.finfo(np.float64).eps * rows**0.5) ** (1 / 3)
 
 
 def _answer(residuals: Residuals, kernel: Formula, factor: Any, table: Array) -> Part:
@@ -115,7 +120,8 @@ class Reader:
         gps, rows, count = self.gps, maximize.padded(self.rows), self.neighbors
         span = None if count else min(sharding.span(mesh()), len(rows.y))
         top = float(run(_top, gps, rows.x))
-        shares = np.maximum(gps.noise / gps.amplitude, _LEAST_NOISE * top**0.5)
+        least = _least_noise(count or len(rows.y)) * top**0.5
+        shares = np.maximum(gps.noise / gps.amplitude, least)
         gps, share = (
             dataclasses.replace(gps, noise=shares * gps.amplitude),
             shares.min(),

@@ -15,6 +15,9 @@ from sklearn.model_selection import KFold
 from support import slow
 
 from ppd_icl import AdaptiveRegressor, InputError, PPDRegressor, PPDWarning
+from ppd_icl.adaptive.design import Design
+from ppd_icl.adaptive.labels import Labels
+from ppd_icl.estimators import member
 from ppd_icl.experiments.ablation import Ablated
 
 
@@ -153,6 +156,22 @@ def test_a_steep_trend_with_no_noise_can_be_solved():
     values = {k: np.full((16, 1), v) for k, v in values.items()}
     steep = dataclasses.replace(reader, values=reader.values | values)
     assert np.all(steep.left_out(np.arange(80)).variance > 0)
+
+
+@pytest.mark.parametrize("neighbors", [None, *slow(64)])
+def test_rounding_leaves_the_variance_of_a_steep_trend(neighbors):
+    x, y = skewed(512)
+    design = Design.of(x, [], np.random.default_rng(0))
+    values = {"trend.lengthscale": 1e-3, "amplitude": 0.01, "noise": 1e-6}
+    values |= {"constant": 1.0, "bend": 0.0, "lengthscale": np.full(3, 9.0)}
+    values = {name: np.atleast_2d(value) for name, value in values.items()}
+    reader = member.Reader("smooth", values, design, Labels(y), neighbors)
+    u = reader.rows.x
+    # So many rows fix the line, and leave little but the noise's variance.
+    prior = 0.01**2 + np.sum((u / 1e-3) ** 2, 1).max() + 1
+    noise = member._least_noise(neighbors or 512) ** 2 * prior
+    shares = reader.at(u).variance / noise
+    assert shares.min() > 0.75 and shares.max() < 1.5
 
 
 @pytest.mark.parametrize("y", [[3.0, 3, 3], [0.0, 0, 0], [1.0, -2]])
