@@ -1,4 +1,8 @@
-"""The manual's examples run, and what it points at exists."""
+"""The manual's examples run, and what it points at exists.
+
+So do those of each released manual, which `stored/manual-COMMIT/` keeps page by page.
+They are the promise to users' programs, so never edit one.
+"""
 
 import ast
 import inspect
@@ -20,6 +24,7 @@ import ppd_icl
 from ppd_icl import bounds
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+RELEASED = sorted(ROOT.glob("tests/stored/manual-*/*.md"))
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
@@ -31,25 +36,37 @@ def name(path):
     return path.name
 
 
+def cells(path):
+    """A notebook's code, after the cell that installs the package."""
+    found = nbformat.read(path, 4).cells
+    return [cell.source + "\n" for cell in found if cell.cell_type == "code"][1:]
+
+
+def programs(language):
+    """Each page's blocks as one program. What today's manual still has runs once."""
+    pages = {"\n".join(blocks(page, language)): page for page in RELEASED + PAGES}
+    skipped = {"", *("\n".join(cells(path)) for path in NOTEBOOKS)}
+    return [
+        pytest.param(code, id=f"{page.parent.name}/" * (page in RELEASED) + page.name)
+        for code, page in pages.items()
+        if code not in skipped
+    ]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=name
-)
-def test_python_examples(page, tmp_path):
-    assert finish(start("-c", "\n".join(blocks(page, "python")), cwd=tmp_path))
+@pytest.mark.parametrize("code", programs("python"))
+def test_python_examples(code, tmp_path):
+    assert finish(start("-c", code, cwd=tmp_path))
 
 
 # Blocks marked `console` need an install, an accelerator or hours, and are not run.
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "sh")], ids=name
-)
-def test_shell_examples(page, tmp_path):
+@pytest.mark.parametrize("script", programs("sh"))
+def test_shell_examples(script, tmp_path):
     shutil.copytree(ROOT / "ppd_icl/data", tmp_path / "ppd_icl/data")
     env = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     }
-    script = "\n".join(blocks(page, "sh"))
     done = subprocess.run(
         ["sh", "-ec", script], cwd=tmp_path, env=env, capture_output=True, text=True
     )

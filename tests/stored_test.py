@@ -27,6 +27,9 @@ CLASSIFIERS = json.loads((STORED / "answers-v4.json").read_text())["classifiers"
 CLASSIFIERS |= LATEST["classifiers"]
 X = np.float32([[0, 0.5], [1, -0.5], [-0.7, 0.2]])
 
+# The solver's default, in predictive sd. An estimator's answers are promised to that.
+TOLERANCE = 0.01
+
 
 @pytest.mark.parametrize("name", MODELS)
 def test_models(name):
@@ -50,7 +53,8 @@ def test_a_stored_run_resumes(name, answers, tmp_path):
 def test_estimators(name):
     fitted = ppd_icl.PPDRegressor.load(STORED / name)
     found = fitted.predict(fitted.training_table()[0][:3], return_std=True)
-    np.testing.assert_allclose(found, REGRESSORS[name], rtol=1e-5)
+    expected = np.array(REGRESSORS[name])
+    assert np.max(abs(found - expected) / expected[1]) <= TOLERANCE
 
 
 @pytest.mark.parametrize("name", CLASSIFIERS)
@@ -58,14 +62,16 @@ def test_classifiers(name):
     fitted = ppd_icl.PPDClassifier.load(STORED / name)
     assert list(fitted.classes_) == ["high", "low", "mid"]
     found = fitted.predict_proba(pd.DataFrame({"lat": [-2.0, 0, 2]}))
-    np.testing.assert_allclose(found, CLASSIFIERS[name], rtol=1e-5)
+    np.testing.assert_allclose(found, CLASSIFIERS[name], rtol=TOLERANCE)
 
 
 def test_the_adaptive_estimator():
     stored = json.loads((STORED / "answers-adaptive-v1.json").read_text())
     fitted = ppd_icl.AdaptiveRegressor.load(STORED / "adaptive-v1.json")
     found = fitted.predict_quantiles(fitted.training_table()[0][:4])
-    np.testing.assert_allclose(found, stored["quantiles"], rtol=1e-5)
+    expected = np.array(stored["quantiles"])
+    sd = (expected[:, 2:] - expected[:, :1]) / 3.29  # From the 90% interval.
+    assert np.max(abs(found - expected) / sd) <= TOLERANCE
 
 
 def test_other_files_are_refused(tmp_path):

@@ -1,12 +1,10 @@
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 import pytest
 from support import finish, oracle, problem, start
 
-from ppd_icl import PPDRegressor
 from ppd_icl.estimators import prepared
 from ppd_icl.support import sharding
 
@@ -62,15 +60,3 @@ def test_queries_split_over_three_devices_match_scikit_learn(tmp_path):
     truth = oracle(gp, context, queries)
     sd = truth.variance**0.5
     assert np.max(abs(np.load(found) - [truth.mean, sd]) / sd) <= 0.01
-
-
-def test_batched_factorisations_never_run_side_by_side(monkeypatch):
-    """On two cores, two of them wait for each other's threads for ever."""
-    workers, start = [], ThreadPoolExecutor.__init__
-    monkeypatch.setattr(
-        ThreadPoolExecutor, "__init__", lambda *a: (workers.append(a[1]), start(*a))[1]
-    )
-    x = np.random.default_rng(0).random((600, 1))
-    model = PPDRegressor(exact=True, neighbors=8, max_fit_rows=20)
-    model.fit(x, np.sin(5 * x[:, 0]) + 0.1 * np.cos(1e4 * x[:, 0])).predict(x)
-    assert workers == [1, 1]

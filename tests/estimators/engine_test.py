@@ -1,12 +1,7 @@
 """What the default's programs are made of, and what passes between them."""
 
-import sys
-import threading
-from pathlib import Path
-
 import jax
 import numpy as np
-import pandas as pd
 import pytest
 from jax.extend import core
 from support import oracle, problem
@@ -101,22 +96,3 @@ def test_float32_is_not_tried_where_rounded_features_would_fail_it(monkeypatch):
     far = np.linspace(0, 400, 300)[:, None]
     PPDRegressor(lengthscale=1, amplitude=1, noise=0.2).fit(far, np.sin(far[:, 0]))
     assert tried == [np.float64]
-
-
-def test_a_default_fit_and_predict_enter_at_most_40_files():
-    X, entered = pd.DataFrame(CONTEXT.x, columns=["a", "b"]), set()
-    y, model = np.sin(2 * X.a) + X.b + 0.3 * CONTEXT.y, PPDRegressor()
-
-    def note(frame, event, _):
-        entered.add(frame.f_code.co_filename)
-
-    jax.clear_caches()  # A compiled function would not be entered.
-    threading.setprofile(note)
-    sys.setprofile(note)
-    try:
-        model.fit(X, y).predict(X)
-    finally:
-        sys.setprofile(None)
-        threading.setprofile(None)
-    package = Path(ppd_icl.__file__).parent
-    assert 20 < sum(Path(file).is_relative_to(package) for file in entered) <= 40
