@@ -94,7 +94,7 @@ class Explicit(Family):
     def apply(
         self, model: Variables, context: Context, queries: Array, remat: bool
     ) -> HeadOutput:
-        normal = moments(forward(self.weights(model), context, queries, None, remat))
+        normal = moments(forward(self.weights(model), context, queries, remat=remat))
         return HeadOutput(bin_head(normal, model.edges), normal)
 
     def activations(

@@ -3,7 +3,6 @@
 Training and prediction use this one. `literal` is its oracle.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -329,7 +328,7 @@ def forward(
     weights: w.Transformer,
     context: Context,
     queries: Array,
-    pattern: Any = None,
+    *,
     remat: bool = False,
 ) -> w.Output:
     """Runs the transformer on one task. Use `vmap` for several.
@@ -338,8 +337,6 @@ def forward(
       weights: from a construction, or a model's `weights`.
       context: the n observed rows, with d features each.
       queries: the points to predict at, [q, d].
-      pattern: the context's attention pattern, [n, n], if it is at hand. To keep all
-        that the queries share, use `condition`.
       remat: gradients recompute each step, in place of storing its patterns.
 
     Returns:
@@ -349,8 +346,6 @@ def forward(
     context = context.cleaned(queries)
     weights = checks.checked(weights, context.x.dtype)
     cache = read(weights, context) if weights.is_cached else Cache()
-    if pattern is not None:
-        cache = dataclasses.replace(cache, pattern=tuple(jax.tree.leaves(pattern)))
     return answer(weights, context, cache, queries, remat)
 
 

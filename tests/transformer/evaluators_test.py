@@ -140,20 +140,11 @@ def test_the_mean_is_solved_once_for_all_queries():
 
 def test_every_matmul_asks_for_full_precision_and_the_pattern_is_built_once():
     gp, context, queries = problem(d=5)
-    weights = conjugate_gradient(gp, 9)
-    pattern = np.ones((12, 12))
-    for given, builds in ((None, 1), (pattern, 0)):
-        lines = (
-            ppd_icl.forward.lower(weights, context, queries, given)
-            .as_text()
-            .splitlines()
-        )
-        products = [line for line in lines if "dot_general" in line]
-        assert products and all("HIGHEST" in line for line in products)
-        assert (
-            sum("result_accuracy" in line and "12x12" in line for line in lines)
-            == builds
-        )
+    lowered = ppd_icl.forward.lower(conjugate_gradient(gp, 9), context, queries)
+    lines = lowered.as_text().splitlines()
+    products = [line for line in lines if "dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)
+    assert sum("result_accuracy" in line and "12x12" in line for line in lines) == 1
 
 
 def test_export_gives_the_papers_matrices():
