@@ -64,8 +64,8 @@ def test_a_declared_construction_stops_each_query_by_itself_and_is_saved(tmp_pat
     assert found.certified.all() and len(set(found.depth)) > 3 and found.depth[-1] == 2
     assert np.all(abs(found.mean - truth.mean) <= found.error * truth.sd)
     fitted.save(tmp_path / "m.json")
-    with pytest.warns(ppd_icl.PPDWarning, match="imports and runs .*steepest_descent"):
-        loaded = PPDRegressor.load(tmp_path / "m.json")
+    allow = [f"{__name__}:steepest_descent"]
+    loaded = PPDRegressor.load(tmp_path / "m.json", allow=allow)
     np.testing.assert_array_equal(loaded.predict(queries), found.mean)
 
 

@@ -89,7 +89,7 @@ def admitted(
 ) -> dict[str, Any]:
     """Stored arguments, once the functions that they name have been let in."""
     params = {name: value for name, value in params.items() if name not in changes}
-    with naming.loading(path, allow):
+    with naming.loading(path, allow, params):
         if (model := params.get("checkpoint")) is not None:
             params["checkpoint"] = model_file.from_dict(model, allow, path)
         Arguments(**params)._functions()

@@ -25,7 +25,7 @@ from ppd_icl import bins
 from ppd_icl.evaluation import scores
 from ppd_icl.gp import priors
 from ppd_icl.models import model as models
-from ppd_icl.support import files
+from ppd_icl.support import files, naming
 from ppd_icl.tasks import Task
 from ppd_icl.training import config as configs
 from ppd_icl.training import fingerprints, loop, model_file, step
@@ -70,7 +70,8 @@ def trained(name: str, config: configs.Config, output: Path) -> models.Model:
     if not (workdir / "model.json").exists():
         run = loop.train(config, workdir, checkpoint_every=500)
         model_file.save_model(run.model, workdir / "model.json")
-    return model_file.load_model(workdir / "model.json")
+    own = list(naming.names_in(configs.flatten(config)))
+    return model_file.load_model(workdir / "model.json", allow=own)
 
 
 def cached(path: Path, compute: Callable[[], pd.DataFrame]) -> pd.DataFrame:

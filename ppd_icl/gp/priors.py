@@ -246,7 +246,7 @@ class TaskDistribution:
         require(
             not isinstance(self.prior, Absent),
             f"the model was loaded without its prior, {naming.name_of(self.prior)}; "
-            "give a prior, or load it again where that one can be imported",
+            "give a prior, or load it again with that one in allow and importable",
         )
         if self.simulator:
             return simulators.sample(self.simulator, key, size, queries, n)

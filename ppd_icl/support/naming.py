@@ -6,16 +6,17 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from ppd_icl.errors import InputError, require, warn
+from ppd_icl.errors import InputError, require
 
 Function = Callable[..., Any]
 
-# The names that a stored file may load: None is any, with a warning.
-Allowed = Collection[str] | None
+# The names of outside code that a stored file may load.
+Allowed = Collection[str]
 
 _BUILT_IN = (
     "kernels",
@@ -26,8 +27,8 @@ _BUILT_IN = (
     "stock.llama",
 )
 
-# While a stored file is read: what it is called, its `allow`, and the names let in.
-_reading: contextvars.ContextVar[tuple[object, Allowed, set[str]] | None]
+# While a stored file is read: what it is called, its `allow`, and its content.
+_reading: contextvars.ContextVar[tuple[object, Allowed, Any] | None]
 _reading = contextvars.ContextVar("reading", default=None)
 
 
@@ -64,11 +65,14 @@ def refuse_standard(name: str, module: str | None) -> None:
 
 
 @contextlib.contextmanager
-def loading(source: object, allow: Allowed) -> Iterator[None]:
-    """Inside, every name comes from this stored file. Resolve them all there."""
-    listed = [allow] if isinstance(allow, str) else allow
+def loading(source: object, allow: Allowed, stored: Any) -> Iterator[None]:
+    """Inside, every name comes from this file, whose JSON is `stored`.
+
+    Resolve them all there, so that none is imported unless `allow` lists it.
+    """
+    listed = [allow] if isinstance(allow, str) else allow or ()
     outer = _reading.get()  # An estimator's file can hold a model.
-    token = _reading.set((source, listed, outer[2] if outer else set()))
+    token = _reading.set(outer or (source, listed, stored))
     try:
         yield
     finally:
@@ -78,17 +82,13 @@ def loading(source: object, allow: Allowed) -> Iterator[None]:
 def _admit(name: str) -> None:
     if not ((reading := _reading.get()) and is_foreign(name)):
         return
-    source, allow, admitted = reading
-    if allow is not None and name not in allow:
+    source, allow, stored = reading
+    if name not in allow:
+        others = [k for k in names_in(stored) if re.fullmatch(r"[\w.]+:[\w.]+", k)]
+        needed = sorted({name, *allow, *filter(is_foreign, others)})
         raise NotAllowed(
-            f"{source} needs the code {name}, which is not allowed; if you trust it, "
-            "add it to allow"
-        )
-    if allow is None and name not in admitted:
-        admitted.add(name)
-        warn(
-            f"{source} imports and runs {name}; load only files that you trust, and "
-            "give allow to say which names may load"
+            f"{source} needs the code {name}, which is not allowed; if you trust the "
+            f"file, load it with allow={needed}, or --allow={','.join(needed)}"
         )
 
 

@@ -78,7 +78,8 @@ class Config:
         )
         require(
             not isinstance(architecture.construction, naming.StandIn),
-            "this model was loaded without its construction; configure a run with that",
+            "this model was loaded without its construction; name that in allow, or "
+            "configure a run with it",
         )
         require(
             architecture.is_fixed or not construction or construction.trainable,

@@ -87,10 +87,10 @@ def _gives(settings: dict[str, Any], variables: Any, weights: Transformer) -> bo
 
 
 def from_dict(
-    stored: dict[str, Any], allow: naming.Allowed = None, source: object = "the model"
+    stored: dict[str, Any], allow: naming.Allowed = (), source: object = "the model"
 ) -> Model:
     """The stored weights decide the answers. Code that agrees keeps `params` live."""
-    with naming.loading(source, allow):
+    with naming.loading(source, allow, [stored["settings"], stored.get("weights")]):
         return _restored(stored, source)
 
 
@@ -138,13 +138,13 @@ def save_model(model: Model, path: files.PathLike) -> None:
     files.write_json(path, FORMAT, FORMAT_VERSION, to_dict(model))
 
 
-def load_model(source: files.PathLike, *, allow: naming.Allowed = None) -> Model:
+def load_model(source: files.PathLike, *, allow: naming.Allowed = ()) -> Model:
     """Loads a trained model.
 
     Args:
       source: a run's workdir, a file of `save_model`, or one of `shipped_models()`.
-      allow: the only `module:function` names that loading may import and call. By
-        default any may, and a warning names each.
+      allow: the `module:function` names that loading may import and call. A file that
+        needs any other is refused.
     """
     path = files.at(source)
     if path.is_dir():

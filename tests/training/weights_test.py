@@ -170,10 +170,10 @@ def test_a_kernel_with_no_name_is_not_saved(kernel, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_loading_names_the_code_that_it_runs_and_obeys_allow(tmp_path, refused):
+def test_loading_runs_only_the_code_in_allow(tmp_path, refused):
     path = tmp_path / "m.json"
     ppd_icl.save_model(moved(kernel=researcher.cauchy), path)
-    with pytest.warns(PPDWarning, match="imports and runs researcher:cauchy"):
+    with pytest.raises(InputError, match=r"allow=\['researcher:cauchy'\]"):
         load_model(path)
     assert load_model(path, allow=["researcher:cauchy"]).gp.kernel is researcher.cauchy
     assert "researcher:cauchy, which is not allowed" in refused(
