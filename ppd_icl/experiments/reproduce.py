@@ -294,7 +294,7 @@ def reproduce(
     works = [work._replace(sweeps=recipes[work.name].sweeps(work)) for work in works]
     sweeps = [sweep for work in works for sweep in work.sweeps]
 
-    output.mkdir(parents=True, exist_ok=True)
+    files.claim_folder(output, "reproduce")
     jobs.run(sweeps, output, progress)
     for work in works:
         for made, table, figure in recipes[work.name].make(work):

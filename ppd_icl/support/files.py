@@ -14,6 +14,9 @@ from ppd_icl.errors import DivergenceError, InputError, require
 
 PathLike = str | os.PathLike[str]
 
+# In each folder that we write, this file names the command that owns it.
+MARKER = ".ppd-icl"
+
 
 def is_remote(path: PathLike) -> bool:
     return "://" in os.fspath(path)
@@ -58,17 +61,13 @@ def atomic(path: PathLike) -> Iterator[Path]:
 def atomic_folder(path: PathLike, last: str) -> Iterator[Path]:
     """Yields a scratch folder, whose files go to `path` only if the block succeeds.
 
-    The file `last` marks them as whole, so no old one stays beside new ones.
+    `path` must exist. The file `last` marks them as whole, so no old one stays beside
+    new ones.
     """
     target = at(path)
-    near = (
-        None
-        if is_remote(path)
-        else next(p for p in (target, *target.parents) if p.exists())
-    )
+    near = None if is_remote(path) else target
     with tempfile.TemporaryDirectory(prefix=".", dir=near) as scratch:
         yield Path(scratch)
-        target.mkdir(parents=True, exist_ok=True)
         (target / last).unlink(missing_ok=True)
         for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name == last):
             if near:
@@ -82,12 +81,44 @@ def write_text(path: PathLike, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
+def _children(folder: Any) -> list[Any]:
+    """What a folder holds. A bucket would list the folder itself too."""
+    found = folder.iterdir() if folder.is_dir() else ()
+    return [path for path in found if str(path).rstrip("/") != str(folder).rstrip("/")]
+
+
+def check_folder(path: PathLike, command: str, is_ours: bool = False) -> None:
+    """Refuses a folder to write in, unless it is new, empty, or this command's own.
+
+    Args:
+      path: the folder. Hidden files, such as `.git`, do not count and are left alone.
+      command: that is to write there.
+      is_ours: its content shows that this command wrote it, so it needs no marker.
+    """
+    folder, marker = at(path), at(path) / MARKER
+    require(
+        folder.is_dir() or not folder.exists(), f"{folder} is a file; give a folder"
+    )
+    held = [each.name for each in _children(folder) if not each.name.startswith(".")]
+    is_ours |= marker.exists() and marker.read_bytes().strip() == command.encode()
+    require(
+        is_ours or not held,
+        f"{folder} holds {min(held, default='')}, and is not a folder of ppd-icl "
+        f"{command}; give a new or empty folder",
+    )
+
+
+def claim_folder(path: PathLike, command: str, is_ours: bool = False) -> None:
+    """`check_folder`, after which the folder exists and is marked as this command's."""
+    check_folder(path, command, is_ours)
+    at(path).mkdir(parents=True, exist_ok=True)
+    write_text(at(path) / MARKER, command + "\n")
+
+
 def copy_tree(source: Any, target: Any) -> None:
     """A folder and all that it holds, between any two places."""
     target.mkdir(parents=True, exist_ok=True)
-    for path in source.iterdir():
-        if str(path).rstrip("/") == str(source).rstrip("/"):
-            continue  # A bucket lists a folder's marker as its child.
+    for path in _children(source):
         if path.is_dir():
             copy_tree(path, target / path.name)
         else:

@@ -45,6 +45,13 @@ def latest_step(workdir: files.PathLike) -> int | None:
     return max(whole, default=None)
 
 
+def is_run(workdir: files.PathLike) -> bool:
+    """Whether the last save is one of ours. Orbax's own folders look much the same."""
+    step = latest_step(workdir)
+    start = b"" if step is None else _marker(_saves(workdir)[step]).read_bytes()
+    return b'"format_version"' in start and b'"settings"' in start
+
+
 def _orbax() -> ocp.Checkpointer:
     """For this process alone: each holds the whole state, and waits for no other."""
     index = jax.process_index()

@@ -61,6 +61,7 @@ class Workdir:
         tensorboard: bool,
     ) -> None:
         self.path, self.config, self.start = files.at(path), config, start
+        files.check_folder(path, "train", checkpoints.is_run(path))
         self.tensorboard, self.shown = tensorboard, 0
         params = jax.tree.leaves(start.model.params)
         dtype = np.dtype(jax.dtypes.canonicalize_dtype(float))
@@ -130,6 +131,8 @@ class Workdir:
     def save(self, state: TrainState, rows: Rows) -> None:
         if jax.process_index() > 0:
             return
+        if self.saved is None:
+            files.claim_folder(self.path, "train")
         history, (model, inner) = table(rows), jax.device_get(state)
         if self.tensorboard and len(rows) > self.shown:
             write_events(rows, self.shown, self.path / "tensorboard")

@@ -23,6 +23,7 @@ from ppd_icl.experiments.benchmark import (
     uci_tables,
 )
 from ppd_icl.experiments.benchmark.timing import Measurement, in_fresh_process
+from ppd_icl.support import files
 
 SUITES: dict[str, Callable[..., Iterable[Measurement]]] = {
     "predict": predict.run,
@@ -58,6 +59,8 @@ def run(
     )
     if "uci" in names:
         uci_tables.check(uci_dir)
+        if workdir:
+            files.claim_folder(workdir, "benchmark")
         suites["uci"] = functools.partial(SUITES["uci"], uci_dir, workdir)
     rows = []
     for name in names:

@@ -4,7 +4,6 @@ import functools
 import json
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -50,11 +49,9 @@ class Jobs:
 
     def __init__(self, folder: str, workdir: str | None) -> None:
         self.folder, self.workdir = folder, workdir
-        if workdir:
-            Path(workdir).mkdir(parents=True, exist_ok=True)
 
     def once(self, name: str, work: Callable[[], dict[str, float]]) -> dict[str, float]:
-        path = Path(self.workdir or "") / f"{name}.json"
+        path = files.at(self.workdir or "") / f"{name}.json"
         if self.workdir and path.exists():
             return json.loads(path.read_text())
         with warnings.catch_warnings(action="ignore"):
