@@ -147,7 +147,7 @@ def _left_out(gp: GP, rows: Context) -> tuple[NDArray, NDArray, NDArray, NDArray
     with sharding.float64_on_host(), np.errstate(all="ignore"):
         batches = zip(*neighbors.in_batches(groups), strict=True)
         misses = sharding.quickly_compiled(_misses)
-        found = [misses(gp, neighbors.Groups(*batch)) for batch in batches]
+        found = [sharding.alone(misses, gp, neighbors.Groups(*b)) for b in batches]
         miss, spread = map(np.concatenate, zip(*jax.device_get(found), strict=True))
         z = np.nan_to_num(miss[:, 0] / np.sqrt(spread))[: len(checked)]
     return checked, miss[: len(checked), 0], z, np.isin(checked, even)

@@ -74,7 +74,7 @@ def _side_by_side(function: Callable[[Any, Any], Any], each: Iterable) -> list:
     pool = ThreadPoolExecutor(len(KINDS))
     try:
         # On Ctrl-C the search ends first, and with it the members' next steps.
-        with maximize.searching(mesh(), 0) as start:
+        with maximize.searching(mesh(), 0, searches=len(KINDS)) as start:
             return list(pool.map(functools.partial(run, start), each))
     finally:
         pool.shutdown(cancel_futures=True)

@@ -280,24 +280,25 @@ def map_chunks(
       is_light: a chunk takes little memory.
       rows: that each query attends to.
       gather: runs on the host, and gives what `function` takes.
-      is_batched: it calls LAPACK on a batch. Two such calls at once can deadlock.
+      is_batched: it calls LAPACK on a batch, so it runs `sharding.alone`.
     """
     each = -(-len(queries) // mesh.size)
     largest = sharding.chunk(mesh, rows) if is_light else SLOTS
     size = mesh.size * chunk_size(each, largest)
     chunks = np.split(queries, range(size, len(queries), size))
+    call = functools.partial(sharding.alone, function) if is_batched else function
 
     def run(chunk: NDArray) -> Any:
         padded = np.pad(chunk, ((0, size - len(chunk)), (0, 0)), "edge")
         with sharding.working(chunk.dtype, mesh):
-            return jax.device_get(function(sharding.scatter(gather(padded), mesh)))
+            return jax.device_get(call(sharding.scatter(gather(padded), mesh)))
 
     if len(chunks) == 1:  # A thread takes longer to start than one query to answer.
         result = jax.tree.map(lambda a: a[: len(queries)], run(queries))
         advance(len(queries))
         return result
     # On several devices, two programs that start in different orders could deadlock.
-    threads = 2 if is_light and mesh.size == 1 and not is_batched else 1
+    threads = 2 if is_light and mesh.size == 1 else 1
     pool, results = concurrent.futures.ThreadPoolExecutor(threads), []
     try:
         for chunk, result in zip(chunks, pool.map(run, chunks), strict=True):

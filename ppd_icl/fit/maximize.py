@@ -57,8 +57,9 @@ LEAST_SIZE = 80
 # Rows, or nats of gain, that each free value needs before it says something.
 _PER_VALUE = 10
 
-# A fit shows its progress after this many seconds.
-_PATIENCE = 5.0
+# On a terminal, a fit shows its progress after this many seconds. The bar counts
+# races, of which a search usually has this many.
+_PATIENCE, _RACES = 5.0, 5
 
 _pools = functools.cache(threadpoolctl.ThreadpoolController)
 
@@ -190,6 +191,8 @@ class Search:
         # A few steps at a time, so that Ctrl-C works and the bar moves.
         size = sum(a.size for a in jax.tree.leaves(objective))
         descend = sharding.quickly_compiled(newton.descend)
+        if isinstance(objective, objectives.ChainRule):
+            descend = functools.partial(sharding.alone, descend)
         stride = 1 if size > 1000 else 16
 
         def advance(old: Descent) -> Descent:
@@ -199,13 +202,15 @@ class Search:
                 inputs = objective, self.placed, old, tolerance, stride
                 return jax.device_get(descend(*inputs))
 
+        self.bar.total = max(self.bar.total, self.bar.n + 1)
         while not all(each.is_done for each in field):
             moved = list(self.pool.map(advance, field))
-            self.bar.update(sum(d.steps for d in moved) - sum(d.steps for d in field))
+            self.bar.update(0)  # Its clock moves.
             field = []
             for each in sorted(moved, key=lambda each: each.local.value):
                 if not any(self._is_behind(each, better) for better in field):
                     field.append(each)
+        self.bar.update()
         return field
 
     def best(
@@ -255,14 +260,18 @@ def _one_blas_thread() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def searching(mesh: Mesh, rows: int, head: int | None = None) -> Iterator[Starter]:
-    """`head` is the chain rule's, whose batched solves cannot run side by side."""
+def searching(
+    mesh: Mesh, rows: int, head: int | None = None, searches: int = 1
+) -> Iterator[Starter]:
+    """`head` is the chain rule's, and `searches` about how many there will be."""
     is_small = (rows if head is None else head) <= _ONE_THREAD_ROWS
+    style: dict[str, Any] = {"delay": _PATIENCE, "leave": False, "miniters": 0}
+    style["bar_format"] = "{l_bar}{bar}| {n}/{total} stages [{elapsed}]"
     with (
         sharding.working(np.float64, mesh),
         _one_blas_thread() if is_small else contextlib.nullcontext(),
-        ThreadPoolExecutor(2 if is_small and head is None else 1) as pool,
-        tqdm.tqdm(desc="fit", unit=" steps", delay=_PATIENCE) as bar,
+        ThreadPoolExecutor(2 if is_small else 1) as pool,
+        tqdm.tqdm(desc="fit", total=_RACES * searches, disable=None, **style) as bar,
     ):
         yield lambda space: Search(space, mesh, rows, pool, bar)
 

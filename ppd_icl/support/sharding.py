@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -17,9 +18,42 @@ from ppd_icl.errors import InputError, require
 AXIS = "tasks"
 _T = TypeVar("_T")
 
+_turn = threading.RLock()
+
+
+@functools.cache
+def _first_process() -> int:
+    """The process that first computed. A forked child inherits this answer."""
+    return os.getpid()
+
+
+def _refuse_forks() -> None:
+    require(
+        _first_process() == os.getpid(),
+        "this process was forked from one that had used JAX, whose threads do not "
+        'survive a fork; start workers with multiprocessing.get_context("spawn")',
+    )
+
+
+def alone(function: Callable[..., _T], *arguments: Any) -> _T:
+    """Runs a program that factorises a batch of matrices, and no other such meanwhile.
+
+    On a CPU each waits for threads of one pool, so two at once can wait for ever.
+    """
+    with _turn:
+        result = function(*arguments)
+        arrays = (a for a in jax.tree.leaves(result) if isinstance(a, jax.Array))
+        jax.block_until_ready([a for a in arrays if _is_on_cpu(a)])
+        return result
+
+
+def _is_on_cpu(array: jax.Array) -> bool:
+    return next(iter(array.devices())).platform == "cpu"
+
 
 def mesh(devices: Sequence[Any] | None = None) -> Mesh:
     """Over the given devices, or over those of every host."""
+    _refuse_forks()
     return Mesh(
         np.array(devices or jax.devices()), (AXIS,), axis_types=(AxisType.Auto,)
     )
@@ -74,6 +108,7 @@ def chunk(over: Mesh, rows: int) -> int:
 @contextlib.contextmanager
 def working(dtype: Any, over: Mesh) -> Iterator[None]:
     """For this thread: the precision, and where arrays go that have no device yet."""
+    _refuse_forks()
     with jax.enable_x64(dtype == np.float64), jax.default_device(over.devices.flat[0]):
         yield
 

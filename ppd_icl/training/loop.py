@@ -75,6 +75,8 @@ def _start(config: configs.Config, params: Any, mesh: Mesh) -> steps.TrainState:
     architecture = config.architecture
     if architecture.module is None or not architecture.tasks.simulator:
         limits.check_training(config.n_max, config.batch, mesh)
+    if params is not None and hasattr(architecture.module, "check_trainable"):
+        architecture.module.check_trainable()  # type: ignore[union-attr]
     model = untrained(config)
     if architecture.module is not None and config.n_min < config.n_max:
         network.require_masked(model, config.n_max)
@@ -132,8 +134,8 @@ def train(
 
     Args:
       config: from `configure`, which takes your own module, prior, loss and optimizer.
-      workdir: gets the checkpoints and `metrics.csv`. It may be `gs://…`. None writes
-        nothing.
+      workdir: gets the checkpoints and `metrics.csv`. It must be new, empty or a
+        run's own, and may be `gs://…`. None writes nothing.
       mesh: the devices to split each batch over; all of them by default.
       checkpoint_every: steps between checkpoints.
       progress: show a bar.
@@ -151,10 +153,6 @@ def train(
     """
     mesh, path = mesh or sharding.mesh(), files.at(workdir) if workdir else None
     require(checkpoint_every >= 1, "checkpoint_every must be at least 1")
-    require(
-        path is None or path.is_dir() or not path.exists(),
-        f"the workdir {path} is a file; give a folder",
-    )
     if tensorboard:
         require(path, "TensorBoard reads from a folder; give a workdir")
         history.require_tensorboard()
@@ -176,7 +174,7 @@ def train(
         if folder:
             folder.save(state, rows)
         for step in range(len(rows), config.steps):
-            state, report = steps.advance(state, config, step, mesh)
+            state, report = sharding.alone(steps.advance, state, config, step, mesh)
             pending.append(report)
             is_leaving = is_asked_to_leave(step)
             is_due = (

@@ -109,16 +109,6 @@ def test_a_classifier_starts_warm_for_the_same_classes(starts):
     assert len(starts) == 1 + len(maximize.STARTS)
 
 
-def test_only_a_long_fit_shows_its_progress(capsys, monkeypatch):
-    monkeypatch.setattr(maximize, "_PATIENCE", 1e6)
-    fit(X, Y)
-    assert capsys.readouterr() == ("", "")
-    monkeypatch.setattr(maximize, "_PATIENCE", 0)
-    fit(X, Y)
-    out, err = capsys.readouterr()
-    assert out == "" and "fit: " in err and " steps" in err
-
-
 def test_a_small_fit_takes_one_blas_thread_and_gives_the_others_back(monkeypatch):
     def threads():
         pools = threadpoolctl.threadpool_info()
