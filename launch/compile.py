@@ -4,10 +4,12 @@
   ppd-icl compile --rows=128 --checkpoint=rbf-d4-L16-n128 --output=DIR
 
 DIR gets config.json and model.safetensors, which LlamaForCausalLM.from_pretrained
-opens, and a card, README.md, with the measured error. The kernel is RBF.
+opens; a card, README.md, with the measured error; and example.npz, one input with its
+answer. The kernel is RBF.
 """
 
 import dataclasses
+import functools
 import logging
 import sys
 from typing import Any
@@ -23,8 +25,8 @@ class WeightFlags(cli.Flags):
     )
     depth: int | None = cli.flag(
         None,
-        "Kernel-attention layers. By default as many as newton_schulz needs for these "
-        "rows, or else 32.",
+        "Kernel-attention layers. By default enough for these rows: within 0.02 in TV "
+        "of the exact GP.",
     )
     step: float | None = cli.flag(
         None, "A constant step for richardson or momentum, in place of the ν schedule."
@@ -47,7 +49,9 @@ class Flags(cli.AllowFlags, WeightFlags):
     checkpoint: str | None = cli.flag(
         None, "A trained model: a workdir, a model file, or a shipped name."
     )
-    output: str | None = cli.flag(None, "The folder to write.")
+    output: str | None = cli.flag(
+        None, "The folder to write: new, empty, or a compiled model's."
+    )
 
 
 def _trained(flags: Flags, source: str) -> tuple:
@@ -69,7 +73,7 @@ def _written(flags: Flags) -> tuple:
     import numpy as np
 
     from ppd_icl import GP, PPDRegressor
-    from ppd_icl.stock import compiler
+    from ppd_icl.stock import accuracy, compiler, translation
 
     names = "construction", "step", "normalize", "lengthscale", "amplitude", "noise"
     given = {name: getattr(flags, name) for name in (*names, "bins")}
@@ -91,13 +95,19 @@ def _written(flags: Flags) -> tuple:
         "the stock block cannot hold a mixture; use newton_schulz, richardson or "
         "momentum",
     )
+    edges = compiler.default_edges(gp, flags.bins)
     if construction.whitens:
         condition = 1 + flags.rows * (gp.amplitude / gp.noise) ** 2
         depth = flags.depth or construction.whitens(condition)
         weights = construction.build(gp, depth, rows=flags.rows)
     else:
-        weights = options.weights(gp, options.depth)
-    return weights, gp, flags.rows, compiler.default_edges(gp, flags.bins)
+        build = functools.partial(options.weights, gp)
+        translation.check(build(options.depth))
+        depth = flags.depth or accuracy.enough_depth(
+            build, gp, flags.rows, edges, compiler.MAX_LAYERS
+        )
+        weights = build(depth)
+    return weights, gp, flags.rows, edges
 
 
 def command(flags: Flags) -> None:
@@ -115,7 +125,8 @@ def command(flags: Flags) -> None:
         f"wrote {flags.output}: {module.layers} layers of width {module.width}, "
         f"{compiled.parameters:,} parameters\nmean TV on {flags.rows} rows: "
         f"{error['tv_to_exact_gp']:.2g} to the exact GP, and "
-        f"{error['tv_to_weights']:.2g} to the weights that were compiled"
+        f"{error['tv_to_weights']:.2g} to the weights that were compiled; at the worst "
+        f"spread of the rows, {error['worst_tv_to_exact_gp']:.2g} to the exact GP"
     )
 
 

@@ -263,6 +263,11 @@ def evaluate(
       The columns `n`, `metric`, `value`, `stderr`, and the `depth` and `layers`. With
       the baseline, also `baseline` and `baseline_stderr`.
     """
+    require(
+        isinstance(model, Model),
+        f"evaluate takes a Model, not a {type(model).__name__}; give one from train, "
+        "untrained or load_model. A compiled Llama has its scores in `error`",
+    )
     own = tasks = model.architecture.tasks
     if prior is not None:
         is_whole = isinstance(prior, priors.TaskDistribution)

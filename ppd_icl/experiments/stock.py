@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ppd_icl import stock
-from ppd_icl.errors import DivergenceError
+from ppd_icl.errors import DivergenceError, PPDWarning
 from ppd_icl.evaluation import baseline, probes, scores
 from ppd_icl.gp.priors import TaskDistribution
 from ppd_icl.models.model import Model
@@ -71,7 +72,10 @@ def compiled() -> stock.Compiled:
     """The paper's construction, on the bins that training uses."""
     gp = TaskDistribution(d=FEATURES).typical_gp()
     edges = stock.compiler.default_edges(gp, BINS)
-    return stock.compile(_RICHARDSON(gp, DEPTH), gp, ROWS, edges)
+    with warnings.catch_warnings(
+        action="ignore", category=PPDWarning
+    ):  # It is shallow.
+        return stock.compile(_RICHARDSON(gp, DEPTH), gp, ROWS, edges)
 
 
 def _log_score(table: pd.DataFrame) -> float:

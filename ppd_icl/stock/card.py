@@ -1,10 +1,10 @@
 """A compiled model's card: its error, and what each direction and layer is for."""
 
 import collections
-import math
 from collections.abc import Iterable
 
-from ppd_icl.stock.compiled import Compiled
+from ppd_icl.stock import accuracy
+from ppd_icl.stock.compiled import EXAMPLE, QUERY_RADIUS, RADIUS, Compiled
 from ppd_icl.stock.program import Program
 
 
@@ -37,14 +37,56 @@ def _directions(program: Program, places: dict[str, int]) -> list[str]:
     ]
 
 
+def _error(compiled: Compiled, errors: accuracy.Errors) -> list[str]:
+    worst = accuracy.worst_kind(errors)
+    crowded = (
+        ", and rows so crowded that Σ κ over the rows, averaged over them, exceeds "
+        f"{compiled.crowding:.3g}"
+    )
+    return [
+        f"The mean TV to the exact GP is at worst {errors[worst][0]:.2g}, on rows with "
+        f"{worst}.",
+        "",
+        f"It was measured at compilation, in JAX and float32, on tables of "
+        f"{compiled.rows} rows with labels from the GP, and {accuracy.QUERIES} queries "
+        "each. The features are normal. A spread of 1 is the paper's prior, an sd of "
+        "1.25/√d lengthscales; at 0 all rows are one point.",
+        "",
+        "| rows with | tables | mean TV to the exact GP | to the compiled weights, in "
+        "float64 |",
+        "|---|---|---|---|",
+        *(
+            "| {} | {} | {:.2g} | {:.2g} |".format(kind, kind.tables, *errors[kind])
+            for kind in sorted(errors, key=lambda kind: (kind.offset, kind.spread))
+        ),
+        "",
+        f"`inputs` refuses a row over {RADIUS} lengthscales from the origin, a query "
+        f"over {QUERY_RADIUS}{crowded * (compiled.crowding < compiled.rows)}.",
+    ]
+
+
+def _precision(compiled: Compiled) -> str:
+    limit = max(0.01, 8 * compiled.error["tv_to_weights"])  # A sum is twice the TV.
+    return f"""\
+Run the network in full float32. Half precision ruins its answers, and so can TF32 \
+matmuls, which many training scripts turn on: keep \
+`torch.set_float32_matmul_precision("highest")`. `{EXAMPLE}` holds one input with its \
+answer, so you can check your own setup:
+
+```py
+given = {{k: torch.tensor(v).to(llama.device) for k, v in np.load("{EXAMPLE}").items()}}
+expected = given.pop("probabilities")
+assert (llama(**given).logits[:, -1].softmax(-1) - expected).abs().sum() < {limit:.2g}
+```"""
+
+
 def write(
     compiled: Compiled,
+    errors: accuracy.Errors,
     program: Program,
     places: dict[str, int],
-    tasks: int,
-    queries: int,
 ) -> str:
-    module, gp, error = compiled.module, compiled.gp, compiled.error
+    module, gp = compiled.module, compiled.gp
     jobs = collections.defaultdict(list)
     for layer, notes in sorted(program.notes.items()):
         jobs["; ".join(notes)].append(layer)
@@ -58,7 +100,7 @@ def write(
         "# A Gaussian process in a Llama",
         "",
         "`ppd-icl` compiled these weights, and `LlamaForCausalLM.from_pretrained` "
-        "opens them. Run them in float32. Each word is one bin of a label's predictive "
+        "opens them. Each word is one bin of a label's predictive "
         "distribution, and `config.json` has the `edges`, under `ppd_icl`.",
         "",
         "The GP has the mean 0 and the RBF kernel, with the lengthscales "
@@ -69,19 +111,11 @@ def write(
         "",
         "## Error",
         "",
-        f"Measured at compilation, in JAX and float32, on {tasks} tables of "
-        f"{compiled.rows} rows from the GP, with {queries} queries each. The features "
-        "are normal, with an sd of 1.25/√d lengthscales.",
+        *_error(compiled, errors),
         "",
-        "| distance to | mean TV | its log |",
-        "|---|---|---|",
-        *(
-            f"| {name} | {error[key]:.2g} | {math.log(error[key] or 1e-300):.1f} |"
-            for name, key in (
-                ("the exact GP", "tv_to_exact_gp"),
-                ("the weights that were compiled, in float64", "tv_to_weights"),
-            )
-        ),
+        "## Precision",
+        "",
+        _precision(compiled),
         "",
         "## Inputs",
         "",

@@ -1,6 +1,8 @@
 """A compiled network: its inputs, its answers, and its folder."""
 
 import dataclasses
+import hashlib
+import json
 import math
 from typing import Any
 
@@ -8,15 +10,17 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from safetensors import numpy as safetensors
+from scipy.spatial import distance
 
 from ppd_icl.errors import InputError, expect, require, warn
 from ppd_icl.stock.llama import NAMES, NORM_EPSILON, ROPE_THETA, Llama
 from ppd_icl.support import files
 from ppd_icl.tasks import Context
 
-FORMAT, FORMAT_VERSION = "ppd-icl compiled model", 1
+FORMAT, FORMAT_VERSION = "ppd-icl compiled model", 2
 
-CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+CARD, EXAMPLE = "README.md", "example.npz"
 
 # A module's fields, with their names in `LlamaConfig`.
 _SIZES = {
@@ -30,8 +34,9 @@ _SIZES = {
 _LAYOUT = "anchor", "places", "is_shared"
 _LAST = {"norm": "model.norm.weight", "head": "lm_head.weight"}
 
-# In lengthscales. Distances come from squares, which lose digits this far out.
-_RADIUS = 20
+# How many lengthscales from the origin a row and a query may be. Distances come from
+# squares, which lose their digits further out.
+RADIUS, QUERY_RADIUS = 40, 100
 
 
 def _name(layer: int, name: str) -> str:
@@ -63,6 +68,17 @@ def config(module: Llama) -> dict[str, Any]:
     }
 
 
+def crowding(x: NDArray, lengthscale: ArrayLike) -> float:
+    """How many rows lie near a row: Σ_i κ(x_i, x_j), averaged over j."""
+    squares = distance.pdist(x / np.asarray(lengthscale), "sqeuclidean")
+    return float(1 + 2 * np.exp(-squares / 2).sum() / len(x))
+
+
+def usual_crowding(rows: int, d: int) -> float:
+    """A crowding that full tables from the paper's prior stay below."""
+    return min(1.5 * (1 + (rows - 1) * (1 + 2 * 1.25**2 / d) ** (-d / 2)), rows)
+
+
 @jax.jit(static_argnums=0)
 def _probabilities(module: Llama, params: Any, context: Context, queries: Any) -> Any:
     return jax.nn.softmax(module.apply({"params": params}, context, queries))  # type: ignore[arg-type]
@@ -77,8 +93,12 @@ class Compiled:
       edges: of the bins, [C + 1].
       rows: the most that it reads.
       gp: the `lengthscale`, `amplitude` and `noise` that it was compiled for.
-      error: mean TVs on full tables from the prior, as `compile` measured them.
-      card: in Markdown, what each direction means and what each layer does.
+      error: mean TVs on full tables, as `compile` measured them: `tv_to_exact_gp` and
+        `tv_to_weights` on the prior's rows, and each with `worst_` before it, over
+        rows that are more or less spread out.
+      card: in Markdown, the errors, what each direction means and what each layer does.
+      crowding: the most rows that may lie near a row, as the mean of Σ_i κ(x_i, x_j).
+        It equals `rows` unless the network loses its accuracy on crowded ones.
     """
 
     module: Llama
@@ -88,6 +108,7 @@ class Compiled:
     gp: dict[str, Any]
     error: dict[str, float]
     card: str = dataclasses.field(repr=False)
+    crowding: float = math.inf
 
     @property
     def parameters(self) -> int:
@@ -118,11 +139,19 @@ class Compiled:
             all(np.isfinite(a).all() for a in arrays),
             "x, y or the queries have a missing or infinite value; remove those rows",
         )
-        if np.linalg.norm(x / lengthscale, axis=1).max() > _RADIUS:
-            warn(
-                f"some rows are over {_RADIUS} lengthscales from the origin, where "
-                "float32 loses their distances; centre the features"
+        for name, z, most in (("row", x, RADIUS), ("query", queries, QUERY_RADIUS)):
+            require(
+                np.linalg.norm(z / lengthscale, axis=1).max() <= most,
+                f"a {name} is over {most} lengthscales from the origin, where float32 "
+                "loses its distances; centre the features, or leave it out",
             )
+        near = crowding(x, lengthscale)
+        require(
+            near <= 1.001 * self.crowding,
+            f"the rows are too crowded for this network: {near:.3g} lie near each, and "
+            f"it is accurate up to {self.crowding:.3g}; use fewer rows, or compile it "
+            "again with the default depth or a larger noise",
+        )
         if np.mean((y < self.edges[0]) | (y > self.edges[-1])) > 0.25:
             warn(
                 f"many labels are outside the bins, which end at {self.edges[-1]:.3g}; "
@@ -143,7 +172,10 @@ class Compiled:
           x, y: the rows' features and labels, [n, d] and [n].
           queries: [q, d].
         """
-        z, allowed = self.module.layout.tokens(*self._checked(x, y, queries), np)
+        return self._embedded(*self._checked(x, y, queries))
+
+    def _embedded(self, context: Context, queries: NDArray) -> dict[str, NDArray]:
+        z, allowed = self.module.layout.tokens(context, queries, np)
         mask = np.where(allowed, np.float32(0), np.finfo(np.float32).min)
         return {
             "inputs_embeds": z,
@@ -164,34 +196,84 @@ class Compiled:
             [_probabilities(self.module, self.params, context, c) for c in chunks]
         )
 
+    def _example(self) -> dict[str, NDArray]:
+        """The inputs for a full table and one query, with their `probabilities`."""
+        lengthscale, rng = np.array(self.gp["lengthscale"]), np.random.default_rng(0)
+        z = rng.normal(0, len(lengthscale) ** -0.5, (self.rows + 1, len(lengthscale)))
+        y = (self.gp["amplitude"] * np.sin(z[1:].sum(1))).astype(np.float32)
+        x = (1.25 * z * lengthscale).astype(np.float32)
+        table = Context(x[1:], y), x[:1]
+        answer = np.asarray(_probabilities(self.module, self.params, *table))
+        return self._embedded(*table) | {"probabilities": answer}
+
+    def _settings(self) -> dict[str, Any]:
+        """What `config.json` has under `ppd_icl`, but for the digests."""
+        own = {name: getattr(self.module, name) for name in _LAYOUT}
+        own |= {name: getattr(self, name) for name in ("rows", "gp", "error")}
+        most = float(min(self.crowding, self.rows))
+        return own | {"edges": self.edges.tolist(), "crowding": most}
+
+    def _digest(self) -> str:
+        """Of all that decides an answer, whichever program wrote the files."""
+        settings = self._settings() | {k: getattr(self.module, k) for k in _SIZES}
+        total = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+        for _, weight in sorted(tensors(self.params).items()):
+            total.update(weight.data)
+        return total.hexdigest()
+
     def save(self, folder: files.PathLike) -> None:
-        """Writes what `LlamaForCausalLM.from_pretrained` opens, and the card.
+        """Writes what `LlamaForCausalLM` opens, the card, and an example.
 
         Args:
           folder: a new or empty one, or one that holds a compiled model to replace.
         """
-        check_folder(folder)
-        own = {name: getattr(self.module, name) for name in _LAYOUT}
-        own |= {name: getattr(self, name) for name in ("rows", "edges", "gp", "error")}
+        files.claim_folder(folder, "compile", check_folder(folder))
+        digests = {"digest": self._digest(), "card_digest": _text_digest(self.card)}
         with files.atomic_folder(folder, CONFIG) as scratch:
             # Hugging Face asks whose layout the matrices are in.
             data = safetensors.save(tensors(self.params), {"format": "pt"})
             (scratch / WEIGHTS).write_bytes(data)
             files.write_text(scratch / CARD, self.card)
-            content = config(self.module) | {"ppd_icl": own}
+            np.savez_compressed(scratch / EXAMPLE, **self._example())  # type: ignore[arg-type]
+            content = config(self.module) | {"ppd_icl": self._settings() | digests}
             files.write_json(scratch / CONFIG, FORMAT, FORMAT_VERSION, content)
 
 
-def check_folder(folder: files.PathLike) -> None:
-    """Nothing of the user's own is written over."""
+def _text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def check_folder(folder: files.PathLike) -> bool:
+    """Refuses to write over anyone's work. Returns whether a model is there."""
     path = files.at(folder)
-    require(path.is_dir() or not path.exists(), f"{path} is a file; give a folder")
-    is_taken = any((path / name).exists() for name in (CONFIG, WEIGHTS, CARD))
-    require(
-        not is_taken or files.holds(path / CONFIG, FORMAT),
-        f"{path} has a {CONFIG}, {WEIGHTS} or {CARD} that is no compiled model's; give "
-        "another folder",
-    )
+    has_model = files.holds(path / CONFIG, FORMAT)
+    files.check_folder(path, "compile", has_model)
+    if (path / CONFIG).exists():
+        card = load(path).card  # Weights that were trained since do not load.
+        own = files.read_json(path / CONFIG, FORMAT, FORMAT_VERSION)["ppd_icl"]
+        require(
+            not card or _text_digest(card) == own.get("card_digest"),
+            f"{path / CARD} may have been edited since it was compiled; move it away, "
+            "or give another folder",
+        )
+    return has_model
+
+
+def _migrated(compiled: Compiled) -> Compiled:
+    """Version 1 has no digest, and its wide weights lose digits on crowded rows.
+
+    They stay within 0.02 in TV while the crowding times (amplitude / noise)⁴ is below
+    16,000, and their card holds for the prior's rows.
+    """
+    module, gp, params = compiled.module, compiled.gp, compiled.params
+    expect(all(np.isfinite(w).all() for w in (*params.values(), compiled.edges)))
+    expect(np.isclose(params["norm"][-1] * module.width**0.5, module.anchor))
+    expect(module.places in (0, compiled.rows))
+    if not module.places:
+        return compiled
+    usual = usual_crowding(compiled.rows, len(gp["lengthscale"]))
+    most = max(usual, 16_000 * (gp["noise"] / gp["amplitude"]) ** 4)
+    return dataclasses.replace(compiled, crowding=most)
 
 
 def load(folder: files.PathLike) -> Compiled:
@@ -202,7 +284,7 @@ def load(folder: files.PathLike) -> Compiled:
     """
     path = files.at(folder)
     stored = files.read_json(path / CONFIG, FORMAT, FORMAT_VERSION)
-    with files.damage_reported(path, "compile the model again"):
+    with files.damage_reported(path, "compile the model again, into a new folder"):
         own, found = stored["ppd_icl"], safetensors.load((path / WEIGHTS).read_bytes())
         sizes = {ours: stored[theirs] for ours, theirs in _SIZES.items()}
         module = Llama(**sizes, **{name: own[name] for name in _LAYOUT})
@@ -216,4 +298,9 @@ def load(folder: files.PathLike) -> Compiled:
         expect(len(found) == len(NAMES) * module.layers + 3)
         expect(edges.shape == (module.bins + 1,) and len(gp["lengthscale"]))
         card = (path / CARD).read_text("utf-8") if (path / CARD).exists() else ""
-        return Compiled(module, params, edges, int(own["rows"]), gp, own["error"], card)
+        compiled = Compiled(module, params, edges, own["rows"], gp, own["error"], card)
+        if stored["format_version"] == 1:
+            return _migrated(compiled)
+        compiled = dataclasses.replace(compiled, crowding=own["crowding"])
+        expect(compiled._digest() == own["digest"])
+        return compiled

@@ -1,4 +1,4 @@
-"""`compile`: from a `Transformer` to a Llama, with its error measured."""
+"""`compile`: from a `Transformer` to a Llama, and the limits on its size."""
 
 import dataclasses
 import math
@@ -10,36 +10,28 @@ from jax import Array
 from numpy.typing import ArrayLike, NDArray
 from scipy import stats
 
-from ppd_icl import bins, kernels
-from ppd_icl.errors import require, warn
-from ppd_icl.gp import exact
+from ppd_icl.errors import require
 from ppd_icl.kernels import GP
-from ppd_icl.stock import bin_head, card, matrices, translation
+from ppd_icl.stock import accuracy, bin_head, card, matrices, translation
 from ppd_icl.stock.compiled import Compiled
 from ppd_icl.stock.llama import Llama
 from ppd_icl.support import sharding
-from ppd_icl.tasks import Context, Task
 from ppd_icl.transformer import checks
-from ppd_icl.transformer.bin_head import bin_head as binned_by_head
-from ppd_icl.transformer.forward import forward
 from ppd_icl.transformer.trace import trace
-from ppd_icl.transformer.weights import Transformer, moments
+from ppd_icl.transformer.weights import Transformer
 
 MAX_ROWS, MAX_WIDE_ROWS, MAX_FEATURES, MAX_LAYERS = 2048, 256, 64, 512
-MAX_PARAMETERS = 2**28
+MAX_PARAMETERS = 2**29
 
 # Shares of the amplitude. Linear attention on wide channels loses float32's digits
-# like 1/σ⁴, and is off by 2% in TV at the second.
+# like 1/σ⁴, and is off by 1% in TV on 64 crowded rows at the second.
 LEAST_NOISE, LEAST_WIDE_NOISE = 0.02, 0.1
 
 # So far above all else in the stream that it alone sets the norm.
 _ANCHOR = 2.0**40
 
-# The error is measured on this many tasks, with so many queries in each.
-TASKS, QUERIES = 8, 8
-
 # Sizes are found on tasks that are this many times as spread out as the prior's.
-_SPREADS = 0.25, 1.0, 4.0
+_SPREADS = 0.25, 1.0, 4.0, 0.0
 
 
 def _check_size(parameters: int) -> None:
@@ -65,8 +57,8 @@ def check(gp: GP, rows: int, depth: int, is_wide: bool) -> None:
         f"the amplitude is {gp.amplitude:g}; rescale the labels to one of 0.001 to "
         "1000",
     )
-    # Four matrices in a layer, between three wide slots and six heads.
-    _check_size(is_wide * depth * 4 * 3 * 6 * rows**2)
+    # Two layers a step, with four matrices between four wide slots and six heads.
+    _check_size(is_wide * depth * 2 * 4 * 4 * 6 * rows**2)
     least = LEAST_WIDE_NOISE if is_wide else LEAST_NOISE
     require(
         gp.noise >= 0.999 * least * gp.amplitude,
@@ -80,45 +72,12 @@ def default_edges(gp: GP, count: int = 256) -> NDArray:
     return np.linspace(-limit, limit, count + 1)
 
 
-def _task(gp: GP, rows: int, seed: Any, spread: Any) -> Task:
-    """At a spread of 1, from the paper's prior, in this GP's lengthscales."""
-    d, keys = len(gp.lengthscale), jax.random.split(jax.random.key(seed))
-    x = jax.random.normal(keys[0], (rows + QUERIES, d)) / d**0.5
-    x *= spread * gp.lengthscale[None] / 0.8
-    white = Context(x[:rows], jax.random.normal(keys[1], (rows,)))
-    factor, _ = exact.factorize(gp, white)
-    truth = exact.label_at(gp, white, factor, white.y, x[rows:])
-    context = Context(white.x, kernels.matmul(factor, white.y))
-    return Task(context, x[rows:], truth.mean, truth)
-
-
 @jax.jit(static_argnames="rows")
 def _sizes(weights: Transformer, gp: GP, rows: int, spread: Any) -> dict[str, Array]:
-    task = _task(gp, rows, 0, spread)
+    task = accuracy.task(gp, rows, 0, spread, 0.0)
     history = trace(weights, task.context, task.queries[:2])
     squares = {k: (z**2).reshape(*z.shape[:3], -1).sum(3) for k, z in history.items()}
     return {name: square.max((1, 2)) ** 0.5 for name, square in squares.items()}
-
-
-@jax.jit(static_argnames="rows")
-def _answers(weights: Transformer, gp: GP, rows: int, edges: Array, seed: Any) -> tuple:
-    task = _task(gp, rows, seed, 1.0)
-    own = moments(forward(weights, task.context, task.queries))
-    both = binned_by_head(own, edges), bins.integrate(task.truth, edges)
-    return task, *(binned.probabilities for binned in both)
-
-
-def _measured(compiled: Compiled, weights: Transformer, gp: GP) -> dict[str, float]:
-    """Mean TVs. The Llama runs in float32, and our weights in float64."""
-    gaps = []
-    for seed in range(1, TASKS + 1):
-        with sharding.float64_on_host():
-            inputs = weights, gp, compiled.rows, compiled.edges, seed
-            task, own, truth = jax.device_get(_answers(*inputs))
-        found = compiled.probabilities(task.context.x, task.context.y, task.queries)
-        gaps.append([abs(found - other).sum(1).mean() / 2 for other in (own, truth)])
-    to_weights, to_truth = np.nan_to_num(gaps, nan=1.0).mean(0).tolist()
-    return {"tv_to_weights": to_weights, "tv_to_exact_gp": to_truth}
 
 
 def compile(
@@ -179,15 +138,6 @@ def compile(
         params["head"][:, plan.places[name]] = xi**power
     own = {k: getattr(gp, k).tolist() for k in ("lengthscale", "amplitude", "noise")}
     compiled = Compiled(module, params, edges, rows, own, {}, "")
-    error = _measured(compiled, weights, gp)
-    if error["tv_to_weights"] > 0.01:
-        # An iteration that is cut short can leave a variance below the noise's.
-        depth = "the default depth" if weights.wide else "a greater depth"
-        warn(
-            f"the compiled network is {error['tv_to_weights']:.2g} in TV from its "
-            "weights, since float32 is too coarse for them or their variance leaves "
-            f"the prior's range; use a larger noise, fewer rows or {depth}"
-        )
-    compiled = dataclasses.replace(compiled, error=error)
-    text = card.write(compiled, program, plan.places, TASKS, QUERIES)
+    compiled, errors = accuracy.measured(compiled, weights, gp)
+    text = card.write(compiled, errors, program, plan.places)
     return dataclasses.replace(compiled, card=text)

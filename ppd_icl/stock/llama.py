@@ -112,6 +112,14 @@ class Llama(nn.Module):
         last = {"norm": (width,), "head": (self.bins, width)}
         return {name: (self.layers, *shape) for name, shape in each.items()} | last
 
+    def check_trainable(self) -> None:
+        """Refuses to start training from compiled weights with wide channels."""
+        require(
+            not self.places or self.anchor == 1,
+            "compiled weights with wide channels, such as newton_schulz's, do not "
+            "survive one step of training; start from compiled richardson or momentum",
+        )
+
     def setup(self) -> None:
         def start(key: Array, name: str, shape: tuple[int, ...]) -> Array:
             if name.endswith("norm"):

@@ -8,7 +8,7 @@ So a normalised head is one softmax head. The others are sums of them:
 
 - with no denominator, the sink is so heavy that it is all of the denominator;
 - 1/√D is a sum of terms a/(D + t), each of which is a head with a heavier sink;
-- a linear score s is the slope at ε = 0 of exp(εs), by central differences.
+- a linear score s is the slope at ε = 0 of exp(εs), from heads at ±ε, ±2ε and ±3ε.
 """
 
 from collections.abc import Iterator
@@ -45,11 +45,13 @@ _HEAVY = 11.0
 # The logit of a key outside a head's group.
 _OUTSIDE = -200.0
 
-# The weights of exp(kεs) in the slope, and the largest εs.
-_SLOPE = {1: 3 / 4, 2: -3 / 20, 3: 1 / 60, -1: -3 / 4, -2: 3 / 20, -3: -1 / 60}
-_REACH = 0.33
+# The multiples k of ε in a linear score's heads, and the largest εs.
+_MULTIPLES, _REACH = (1, 2, 3, -1, -2, -3), 0.4
 
 _GROUPS = {"all": {ROW, QUERY}, "context": {ROW}, "query": {QUERY}}
+
+# What a head reads as its values, and the slot that each sum goes to.
+Outputs = list[tuple[Sum, str]]
 
 
 def _refuse_unless(condition: object, what: str, cure: str) -> None:
@@ -101,11 +103,39 @@ def layers_of(weights: Transformer) -> Iterator[tuple[Layer, str]]:
 
 def inverse_root(low: float, high: float) -> list[tuple[float, float]]:
     """Pairs (a, t) with 1/√D ≈ Σ a/(D + t) from low to high, at Zolotarev's poles."""
-    m, count = 1 - low / (1.001 * high), len(_SLOPE)
+    m, count = 1 - low / (1.001 * high), len(_MULTIPLES)
     places = (np.arange(count) + 0.5) / count * special.ellipk(m)
     sn, cn, dn, _ = special.ellipj(places, m)
     a = 2 * special.ellipk(m) * low**0.5 / (np.pi * count) * dn / cn**2
     return list(zip(a, low * (sn / cn) ** 2, strict=True))
+
+
+def slope() -> dict[int, float]:
+    """Weights w with Σ w_k exp(kt) ≈ t, to one part in 10⁶, for |t| up to the reach.
+
+    They are fitted at Chebyshev nodes, which is 32 times as close as a Taylor series.
+    """
+    t, k = _REACH * np.cos(np.arange(32) * np.pi / 64)[:, None], np.arange(1, 4)
+    w = np.linalg.lstsq(2 * np.sinh(t * k) / t, np.ones(len(t)), rcond=None)[0]
+    return dict(zip(_MULTIPLES, [*w, *-w], strict=True))
+
+
+def _softmax(
+    query: list[Sum],
+    key: list[Sum],
+    keys: str,
+    outputs: Outputs,
+    sink: float,
+    weight: float,
+    own: Sum | None = None,
+) -> Attention:
+    """The head `weight` times Σ exp(logit) V z / (Σ exp(logit) + sink · exp(own))."""
+    logit = combined((np.log(sink), {ANCHOR: 1.0}), (1, own or {}))
+    return Attention(
+        [*query, logit, {ANCHOR: _OUTSIDE}],
+        [*key, {SINK: 1.0}, dict.fromkeys(ONE.keys() - _GROUPS[keys], 1.0)],
+        [(v, to, weight / (sink if SINK in v else 1)) for v, to in outputs],
+    )
 
 
 class Translation:
@@ -220,53 +250,72 @@ class Translation:
                     [*outputs, ({SINK: 1.0}, share)],
                     [Term({share: 1.0})],
                 )
-            if outputs:
-                program.attend(self._softmaxes(head, on, c, u, outputs))
+            if outputs and head.score:
+                self._linear_attention(head, c ** (-0.5 if head.root else -1), outputs)
+            elif outputs:
+                self._kernel_attention(head, on, c, u, outputs)
         for to, row in head.skip.items():
             own = times(inverse, [Term(self.sum_of(row))], f"`{to}`")
             found[to] = found.get(to, []) + own
         return found
 
-    def _softmaxes(
-        self, head: Head, on: str, c: float, u: float, outputs: list[tuple[Sum, str]]
-    ) -> list[Attention]:
-        outside = dict.fromkeys(ONE.keys() - _GROUPS[head.keys], 1.0)
-        count = 1 if head.keys == "query" else self.rows + 1
-        heavy = count * np.exp(_HEAVY)
-        own: Sum = {}
+    def _count(self, keys: str) -> int:
+        """The most tokens that a head can attend to."""
+        return 1 if keys == "query" else self.rows + 1
 
-        def softmax(
-            query: list[Sum], key: list[Sum], sink: float, weight: float
-        ) -> Attention:
-            """`weight` times Σ exp(logit) V z / (Σ exp(logit) + sink)."""
-            logit = combined((np.log(sink), {ANCHOR: 1.0}), (1, own))
-            return Attention(
-                [*query, logit, {ANCHOR: _OUTSIDE}],
-                [*key, {SINK: 1.0}, outside],
-                [(v, to, weight / (sink if SINK in v else 1)) for v, to in outputs],
-            )
+    def _linear_attention(self, head: Head, factor: float, outputs: Outputs) -> None:
+        """Writes `factor` times Σ_i ⟨a_j, b_i⟩ v_i.
 
-        plain = heavy * c ** (-0.5 if head.root else -1) if not u else 0.0
-        if head.score:
-            a, b = (self.sum_of({name: 1}) for name in head.pair)
-            most = np.prod([self.sizes[name][self.index] for name in head.pair])
-            # Narrow channels often follow the labels, and vary more between tasks.
-            room = 1 if head.pair[1] in self.weights.wide else 4
-            epsilon = _REACH / (room * most or 1)
-            return [
-                softmax([combined((k * epsilon, a))], [b], heavy, plain * w / epsilon)
-                for k, w in _SLOPE.items()
-            ]
+        If a, b and v are all wide, row c first gathers g_c = Σ_i b_i[c] v_i, by its
+        place. Token j then takes Σ_c a_j[c] g_c. In one step, the rounding of each
+        score would be multiplied by A's condition number; in two, by only its root.
+        """
+        program, wide, keys = self.program, self.weights.wide, head.keys
+        a, b = (self.sum_of({name: 1}) for name in head.pair)
+        size_a, size_b = (self.sizes[name][self.index] for name in head.pair)
+        if head.pair[1] not in wide:
+            size_b *= 4  # Narrow channels follow the labels, and vary between tasks.
+        elif "position" in wide and any(program.size(v) > 1 for v, _ in outputs):
+            slots = [program.slots[to] for _, to in outputs]
+            held = [program.scratch("a sum by place", s.size, s.unit) for s in slots]
+            first = [(v, g) for (v, _), g in zip(outputs, held, strict=True)]
+            self._slope({"position": 1.0}, b, size_b, keys, 1.0, first)
+            outputs = [({g: 1.0}, to) for (_, to), g in zip(outputs, held, strict=True)]
+            b, size_b, keys = {"position": 1.0}, 1.0, "context"
+        self._slope(a, b, size_a * size_b, keys, factor, outputs)
+
+    def _slope(
+        self, a: Sum, b: Sum, most: float, keys: str, factor: float, outputs: Outputs
+    ) -> None:
+        """One sublayer of linear attention, whose scores ⟨a, b⟩ are at most `most`."""
+        epsilon, heavy = _REACH / (most or 1), self._count(keys) * np.exp(_HEAVY)
+        scale = heavy * factor / epsilon
+        heads = [
+            _softmax([combined((k * epsilon, a))], [b], keys, outputs, heavy, scale * w)
+            for k, w in slope().items()
+        ]
+        self.program.attend(heads)
+
+    def _kernel_attention(
+        self, head: Head, on: str, c: float, u: float, outputs: Outputs
+    ) -> None:
+        """Writes Σ κ V z over the denominator c + u Σ κ, or over its root."""
         # −½‖Qx_j − Kx_i‖², with the attending token's own part moved to the sink.
         (key, theirs), (query, own) = map(self._mapped, head.maps(self.weights.scales))
         query, key = [*query, {ANCHOR: -1.0}], [*key, theirs]
+        count = self._count(head.keys)
         if not u:
-            return [softmax(query, key, heavy, plain)]
-        parts = [(1.0, 0.0)]
-        if head.root:
-            sees_itself = head.keys in (on, "all") and head.K is head.Q is None
-            parts = inverse_root(max(c + u * sees_itself, u / 1e3), c + u * count)
-        return [softmax(query, key, max((c + t) / u, 1e-9), a / u) for a, t in parts]
+            heavy = count * np.exp(_HEAVY)
+            sinks = [(heavy, heavy * c ** (-0.5 if head.root else -1))]
+        else:
+            parts = [(1.0, 0.0)]
+            if head.root:
+                sees_itself = head.keys in (on, "all") and head.K is head.Q is None
+                parts = inverse_root(max(c + u * sees_itself, u / 1e3), c + u * count)
+            sinks = [(max((c + t) / u, 1e-9), a / u) for a, t in parts]
+        self.program.attend(
+            [_softmax(query, key, head.keys, outputs, *sink, own) for sink in sinks]
+        )
 
     def _mapped(self, matrix: Any) -> tuple[list[Sum], Sum]:
         """Mx, and ½‖Mx‖²."""

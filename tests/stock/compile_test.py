@@ -2,13 +2,17 @@
 
 import dataclasses
 import json
+import shutil
+import warnings
+from unittest import mock
 
 import chex
 import jax
 import numpy as np
 import pytest
+from safetensors import numpy as safetensors
 from scipy import special
-from support import ROOT, oracle, problem, slow
+from support import ROOT, oracle, problem, sklearn_gp, slow
 
 import ppd_icl
 from ppd_icl import (
@@ -22,7 +26,7 @@ from ppd_icl import (
     repeat,
     stock,
 )
-from ppd_icl.stock import bin_head, translation
+from ppd_icl.stock import bin_head, llama, translation
 from ppd_icl.transformer.finish import Finish
 
 PRIOR, CONTEXT, QUERIES = problem(n=12)
@@ -102,7 +106,8 @@ WEIGHTS = {
 @pytest.mark.parametrize("name", [*list(WEIGHTS)[:2], *slow(*list(WEIGHTS)[2:])])
 def test_other_weights_give_our_forward_pass(name):
     weights = WEIGHTS[name]()
-    compiled = stock.compile(weights, PRIOR, 16)
+    with warnings.catch_warnings(action="ignore"):  # Few are near the exact GP.
+        compiled = stock.compile(weights, PRIOR, 16)
     assert tv(compiled.probabilities(*TABLE), ours(weights, compiled.edges)) < 2e-4
     assert len(compiled.inputs(*TABLE)["inputs_embeds"]) == len(QUERIES)
 
@@ -120,11 +125,15 @@ def test_at_the_least_noise_narrow_weights_need_the_depth_that_is_advised():
     gp = GP(np.full(4, 0.8), 1.0, 0.02)
     with pytest.warns(PPDWarning, match="a greater depth"):
         stock.compile(ppd_icl.richardson(gp, 32), gp, 16)
-    compiled = stock.compile(ppd_icl.richardson(gp, 256), gp, 16)
+    with warnings.catch_warnings(action="ignore"):
+        compiled = stock.compile(ppd_icl.richardson(gp, 256), gp, 16)
     assert compiled.error["tv_to_weights"] < 1e-3
 
 
-def test_the_rational_root_and_the_silu_reciprocal():
+def test_the_slope_the_rational_root_and_the_silu_reciprocal():
+    t = np.linspace(-0.4, 0.4, 100)
+    found = sum(w * np.exp(k * t) for k, w in translation.slope().items())
+    np.testing.assert_allclose(found, t, rtol=1e-6)
     D = np.geomspace(1, 257, 999)
     found = sum(a / (D + t) for a, t in translation.inverse_root(1, 257))
     np.testing.assert_allclose(found, D**-0.5, rtol=1e-5)
@@ -162,11 +171,11 @@ def test_inputs_that_it_cannot_read_are_refused_or_warned_of(compiled):
         ((np.vstack([x, x]), np.append(y, y), queries), "reads 1 to 12"),
         ((x[:, :1], y, queries), r"give \[n, 2\]"),
         ((x, y * np.nan, queries), "missing or infinite"),
+        ((x + 100, y, queries), "a row is over 40 lengthscales"),
+        ((x, y, queries + 1000), "a query is over 100 lengthscales"),
     ):
         with pytest.raises(InputError, match=cause):
             compiled.inputs(*table)
-    with pytest.warns(PPDWarning, match="centre the features"):
-        compiled.inputs(x + 100, y, queries)
     with pytest.warns(PPDWarning, match="outside the bins"):
         compiled.inputs(x, y + 100, queries)
 
@@ -190,19 +199,135 @@ def test_a_folder_is_whole_or_refused(compiled, tmp_path):
     )
     assert (again.module, again.card) == (compiled.module, compiled.card)
     assert sorted(path.name for path in tmp_path.rglob("*")) == sorted(
-        ["new", "model", "README.md", "config.json", "model.safetensors"]
+        [
+            "new",
+            "model",
+            ".ppd-icl",
+            "README.md",
+            "config.json",
+            "example.npz",
+            "model.safetensors",
+        ]
     )
     (tmp_path / "README.md").write_text("mine")
-    with pytest.raises(InputError, match="no compiled model's"):
+    with pytest.raises(InputError, match="not a folder of ppd-icl compile"):
         compiled.save(tmp_path)
     (folder / "model.safetensors").write_bytes(b"cut")
     with pytest.raises(InputError, match="is damaged"):
         stock.load(folder)
 
 
-@pytest.mark.parametrize("name", ["compiled-v1", "compiled-narrow-v1"])
+def test_a_card_that_was_edited_is_not_written_over(compiled, tmp_path):
+    compiled.save(tmp_path)
+    (tmp_path / "README.md").write_text(edited := compiled.card + "\nMy notes.\n")
+    with pytest.raises(InputError, match="may have been edited"):
+        compiled.save(tmp_path)
+    assert stock.load(tmp_path).card == edited
+
+
+def nan_weight(folder):
+    weights = safetensors.load_file(folder / "model.safetensors")
+    weights["lm_head.weight"][0, 0] = np.nan
+    safetensors.save_file(weights, folder / "model.safetensors")
+
+
+def setting(name, value):
+    def edit(folder):
+        stored = json.loads((folder / "config.json").read_text())
+        stored["ppd_icl"][name] = value
+        (folder / "config.json").write_text(json.dumps(stored))
+
+    return edit
+
+
+@pytest.mark.parametrize("name", ["compiled-v1", "compiled-v2"])
+@pytest.mark.parametrize(
+    "edit", [nan_weight, setting("anchor", 2.0), setting("rows", 9)]
+)
+def test_a_changed_weight_or_setting_is_refused_as_damage(name, edit, tmp_path):
+    shutil.copytree(ROOT / "tests/stored" / name, tmp_path / name)
+    edit(tmp_path / name)
+    with pytest.raises(InputError, match="is damaged"):
+        stock.load(tmp_path / name)
+
+
+def test_the_example_has_the_networks_answer_and_shows_tf32(compiled, tmp_path):
+    compiled.save(tmp_path)
+    example = np.load(tmp_path / "example.npz")
+    given = example["inputs_embeds"][0], example["attention_mask"][0, 0] == 0
+
+    def gap(params):
+        logits = compiled.module.apply({"params": params}, *given, method="sequence")[0]
+        return tv(special.softmax(logits[-1:], 1), example["probabilities"])
+
+    def in_tf32(w):
+        return ((w.view(np.int32) + 0x1000) & ~0x1FFF).view(np.float32)
+
+    assert gap(compiled.params) < 1e-3 and "TF32" in compiled.card
+    with mock.patch.object(llama, "matmul", lambda a, b: in_tf32(a) @ in_tf32(b)):
+        assert not gap(compiled.params) < 0.005 and "sum() < 0.01" in compiled.card
+
+
+def gaps_to_the_exact_gp(compiled, gp, x):
+    """On labels that scikit-learn draws, with the last 8 of x as the queries."""
+    rows = ppd_icl.Context(x[8:], np.zeros(len(x) - 8))
+    y = sklearn_gp(gp, rows).L_ @ np.random.default_rng(0).normal(size=len(x) - 8)
+    truth = bins.integrate(oracle(gp, ppd_icl.Context(x[8:], y), x[:8]), compiled.edges)
+    return abs(compiled.probabilities(x[8:], y, x[:8]) - truth.probabilities).sum(1) / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("construction", ["newton_schulz", "richardson"])
+def test_the_manuals_model_holds_however_the_rows_are_spread(command, construction):
+    status, _, err = command(f"compile --construction={construction} --output=m")
+    compiled, rng = stock.load("m"), np.random.default_rng(0)
+    worst = compiled.error["worst_tv_to_exact_gp"]
+    assert (
+        status == 0 and "warning" not in err and f"worst {worst:.2g}" in compiled.card
+    )
+    tables = [rng.normal(0, sd, (72, 4)) for sd in (0, 0.01, 0.1, 0.5, 2)]
+    tables.append(rng.normal(0, 0.01, (72, 4)) + rng.choice([-1, 1], (72, 1)))
+    for x in tables:
+        gap = gaps_to_the_exact_gp(compiled, GP(np.full(4, 0.8)), x).mean()
+        assert gap < min(0.02, 3 * worst)
+
+
+@pytest.mark.slow
+def test_a_depth_that_falls_short_is_warned_of_or_not_chosen(command, refused):
+    err = command("compile --construction=richardson --depth=8 --rows=16 --output=m")[2]
+    assert "from the exact GP" in err and "a greater depth" in err
+    line = "compile --construction=richardson --step=1e-4 --rows=8 --output=other"
+    assert "no depth up to 512" in refused(line)
+
+
+def test_rows_too_crowded_for_a_network_are_refused(compiled):
+    """Rounding that the measurement finds sets the limit; here it is given."""
+    limited = dataclasses.replace(compiled, crowding=10.0)
+    x, y, queries = TABLE
+    assert limited.inputs(x, y, queries)
+    with pytest.raises(InputError, match="too crowded .* 12 lie near each"):
+        limited.inputs(x / 1000, y, queries)
+
+
+def test_version_1_refuses_the_crowded_rows_that_its_card_misses(tmp_path):
+    shutil.copytree(ROOT / "tests/stored/compiled-v1", folder := tmp_path / "m")
+    setting("gp", {"lengthscale": [0.8] * 16, "amplitude": 1, "noise": 0.1})(folder)
+    with pytest.raises(InputError, match="too crowded"):
+        stock.load(folder).inputs(np.zeros((3, 16)), np.zeros(3), np.zeros((1, 16)))
+
+
+def test_wide_weights_are_not_trained_nor_a_compiled_network_evaluated(compiled):
+    config = ppd_icl.configure(module=compiled.module, d=2, n_min=12, n_max=12, steps=1)
+    with pytest.raises(InputError, match="do not survive one step"):
+        ppd_icl.train(config, params=compiled.params)
+    with pytest.raises(InputError, match="evaluate takes a Model"):
+        ppd_icl.evaluate(compiled, 16)
+
+
+@pytest.mark.parametrize("name", ["compiled-v1", "compiled-narrow-v1", "compiled-v2"])
 def test_a_stored_model_gives_the_answers_that_it_gave(name):
-    stored = json.loads((ROOT / "tests/stored/answers-compiled-v1.json").read_text())
+    answers = ROOT / f"tests/stored/answers-compiled-{name[-2:]}.json"
+    stored = json.loads(answers.read_text())
     found = stock.load(ROOT / "tests/stored" / name).probabilities(*stored["table"])
     np.testing.assert_allclose(found, stored[name], atol=1e-4)
 

@@ -13,7 +13,7 @@ from ppd_icl.stock import compiled as folder
 
 
 @pytest.mark.slow
-def test_llama_for_causal_lm(command, tmp_path):
+def test_llama_for_causal_lm(command, tmp_path, monkeypatch):
     torch = pytest.importorskip("torch")
     transformers = pytest.importorskip("transformers")
 
@@ -57,7 +57,12 @@ def test_llama_for_causal_lm(command, tmp_path):
             <= -5
         )
         weights = ppd_icl.richardson(GP(np.full(8, 0.8)), 32)
-        assert mean_tv("--d=8 --construction=richardson", 8, 512, by(weights), 4) < 1e-3
+        assert (
+            mean_tv(
+                "--d=8 --construction=richardson --depth=32", 8, 512, by(weights), 4
+            )
+            < 1e-3
+        )
         weights = ppd_icl.load_model(name := "rbf-d16-L32-n512").weights
         assert mean_tv(f"--checkpoint={name}", 16, 512, by(weights), 4) < 1e-3
 
@@ -79,10 +84,13 @@ def test_llama_for_causal_lm(command, tmp_path):
 
     # The manual's examples that need PyTorch. The second does without this package.
     assert command("compile --output=gp-llama")[0] == 0
-    names = {}
-    for code in re.findall(
-        r"```py\n(.*?)```", (ROOT / "docs/stock.md").read_text(), re.S
-    ):
-        exec(code, names)
-    np.testing.assert_allclose(names["again"], names["probabilities"], atol=1e-6)
-    assert names["probabilities"].shape == (3, 256)
+    released = ROOT.glob("tests/stored/manual-*/stock.md")
+    for page in (*released, ROOT / "docs/stock.md"):
+        names = {}
+        for code in re.findall(r"```py\n(.*?)```", page.read_text(), re.S):
+            exec(code, names)
+        np.testing.assert_allclose(names["again"], names["probabilities"], atol=1e-6)
+        assert names["probabilities"].shape == (3, 256)
+    monkeypatch.chdir("gp-llama")
+    [check] = re.findall(r"```py\n(.*?)```", stock.load(".").card, re.S)
+    exec(check, names)
