@@ -29,6 +29,11 @@ class DataFlags(cli.Flags):
     decimal: str | None = cli.flag(
         None, "The decimal mark, '.' or ','. Needed only where a file does not show it."
     )
+    missing: tuple[float, ...] | None = cli.flag(
+        None,
+        "Numbers that mean a missing value, such as -999, in the data and the queries; "
+        "empty if none does. Needed only where such a number lies far from all others.",
+    )
     encoding: str | None = cli.flag(
         None, "The files' encoding, if it is not UTF-8, UTF-16 or Windows-1252."
     )
@@ -58,6 +63,7 @@ class DataFlags(cli.Flags):
             self.encoding,
             categorical=self.categorical or (),
             date_format=self.date_format,
+            missing=self.missing,
             **more,
             noise_column=self.noise_column,
             exposure_column=self.exposure_column,
@@ -180,7 +186,7 @@ class EstimatorFlags(cli.Flags):
         )
         return {name: getattr(self, name) for name in taken & self.present}
 
-    def estimator(self, allow: list[str] | None, seed: int) -> Any:
+    def estimator(self, allow: list[str], seed: int) -> Any:
         own = self.adaptive_arguments() if self.adaptive else None
         from ppd_icl import AdaptiveRegressor, PPDRegressor
 
@@ -188,7 +194,7 @@ class EstimatorFlags(cli.Flags):
             return PPDRegressor(**self.arguments(allow))
         return AdaptiveRegressor(**own, random_state=seed)
 
-    def arguments(self, allow: list[str] | None) -> dict[str, Any]:
+    def arguments(self, allow: list[str]) -> dict[str, Any]:
         """Those on the command line, under the estimator's names."""
         arguments = self.given(EstimatorFlags)
         arguments.pop("adaptive", None)

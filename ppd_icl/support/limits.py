@@ -24,17 +24,21 @@ MAX_FEATURES = 500
 MAX_ROTATED = 8
 
 
+def check_cells(count: int) -> None:
+    require(
+        count <= MAX_CELLS,
+        f"the data have more than {MAX_CELLS:,} cells, which is the limit; use fewer "
+        "features or rows",
+    )
+
+
 def check_table(rows: int, features: int) -> None:
     require(
         rows <= MAX_ROWS,
         f"the data have more than {MAX_ROWS:,} rows, which is the limit; take a "
         "random sample, or split the table by region",
     )
-    require(
-        rows * features <= MAX_CELLS,
-        f"the data have more than {MAX_CELLS:,} cells, which is the limit; use fewer "
-        "features or rows",
-    )
+    check_cells(rows * features)
     require(
         features <= MAX_FEATURES,
         f"{features} features are more than the limit of {MAX_FEATURES}; choose fewer",

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ppd_icl.errors import InputError, require, warn
-from ppd_icl.tables import dates, numbers
+from ppd_icl.tables import dates, numbers, text
 from ppd_icl.tables.source import Source, fold
 from ppd_icl.tables.units import is_constant
 
@@ -22,9 +22,6 @@ _COUNTER = re.compile(
     r"|sample|case|subject|observation|item"
 )
 
-# Text with more levels than these, or than half the rows, is names or notes.
-FEW_LEVELS = 30
-
 logger = logging.getLogger("ppd_icl")
 
 
@@ -32,14 +29,19 @@ class Reader:
     """Parses the columns of one file. What it learns holds for the later batches."""
 
     def __init__(
-        self, source: Source, decimal: str | None, date_format: str | None
+        self,
+        source: Source,
+        decimal: str | None,
+        date_format: str | None,
+        missing: Sequence[float] | None = None,
     ) -> None:
-        self.source, self.date_format = source, date_format
+        self.source, self.date_format, self.missing = source, date_format, missing
         self.parser = numbers.Parser(str(source.path), source.separator, decimal)
         self.forms: dict[int, str | None] = {}
 
     def numbers(self, cells: pd.DataFrame, i: int) -> pd.Series:
         values = self.parser.parse(cells, i, self.source.columns[i])
+        values[np.isin(values, self.missing or ())] = np.nan
         return pd.Series(values, cells.index)
 
     def dates(self, cells: pd.DataFrame, i: int) -> pd.Series:
@@ -55,35 +57,33 @@ class Reader:
         return dates.from_days(self.numbers(cells, i).to_numpy()).set_axis(cells.index)
 
     def categories(self, cells: pd.DataFrame, i: int) -> pd.Series:
-        """`None` is an ordinary level, as of a treatment."""
-        is_level = cells[i].str.lower().isin(("none", "nil"))
-        return (
-            cells[i].mask(numbers.is_missing(cells[i]) & ~is_level).astype("category")
-        )
+        return text.categories(cells[i])
 
-    def is_dated(self, cells: pd.Series) -> bool:
-        """A number is a date only in the given format, and with all its digits."""
-        if not self.date_format:
-            return dates.is_dated(cells)
-        first = cells[~numbers.is_missing(cells)].head(9)
-        found = dates.read(first, self.date_format)
-        if numbers.is_numeric(first):
-            again = found.dt.strftime(self.date_format).fillna("")
-            return [t.lstrip("0") for t in again] == [t.lstrip("0") for t in first]
-        return bool(found.notna().any()) or dates.is_dated(cells)
+    def kind(self, cells: pd.Series) -> str:
+        """`text.kind_of`, but what fits the given format holds dates.
+
+        A number fits only with all its digits.
+        """
+        if self.date_format:
+            first = cells[~numbers.is_missing(cells)].head(9)
+            found = dates.read(first, self.date_format)
+            fits = bool(found.notna().any())
+            if numbers.is_numeric(first):
+                again = found.dt.strftime(self.date_format).fillna("")
+                fits = [t.lstrip("0") for t in again] == [t.lstrip("0") for t in first]
+            if fits:
+                return "dates"
+        return text.kind_of(cells)
 
     def named(self, cells: pd.DataFrame, i: int) -> pd.Series:
         """A column that the user has named, as what it holds."""
-        if self.is_dated(cells[i]):
-            return self.dates(cells, i)
-        if numbers.is_quantity(cells[i]) or numbers.is_numeric(cells[i]):
-            try:
-                return self.numbers(cells, i)
-            except InputError as error:
-                is_text = not numbers.is_numeric(cells[i])
-                more = "; if the column holds labels, name it in --categorical"
-                raise InputError(f"{error}{more * is_text}") from None
-        return self.categories(cells, i)
+        kind = self.kind(cells[i])
+        try:
+            return getattr(self, kind)(cells, i)
+        except InputError as error:
+            is_text = kind == "numbers" and not numbers.is_numeric(cells[i])
+            more = "; if the column holds labels, name it in --categorical"
+            raise InputError(f"{error}{more * is_text}") from None
 
 
 def _is_row_number(name: str, values: np.ndarray) -> bool:
@@ -109,25 +109,27 @@ def default_features(
     source, parsed = reader.source, {}
     reasons: dict[int, str] = {}
     for i in (i for i in range(len(source.columns)) if i not in taken):
+        kind = reader.kind(cells[i])
         if not numbers.is_numeric(cells[i]):
             is_empty = numbers.is_missing(cells[i]).all()
-            kind = "dates" if reader.is_dated(cells[i]) else "text"
-            reasons[i] = "empty" if is_empty else kind
-            if takes_more and not is_empty:
-                own = (reader.dates if kind == "dates" else reader.categories)(cells, i)
-                most = np.inf if kind == "dates" else min(FEW_LEVELS, len(cells) / 2)
-                if own.nunique(dropna=False) > 1 and own.nunique() <= most:
+            reasons[i] = "empty" if is_empty else kind if kind == "dates" else "text"
+            if takes_more and kind != "numbers":
+                own = getattr(reader, kind)(cells, i)
+                is_usable = kind == "dates" or text.has_few_levels(own)
+                if own.nunique(dropna=False) > 1 and is_usable:
                     parsed[i] = own
                     del reasons[i]
             continue
-        is_dated = reader.date_format and reader.is_dated(cells[i])
-        parsed[i] = (reader.dates if is_dated else reader.numbers)(cells, i)
-        if len(cells) > 1 and not is_dated:
-            values = parsed[i].dropna().to_numpy()
-            if is_constant(values):
-                reasons[i] = "constant"
-            elif _is_row_number(source.columns[i], values):
-                reasons[i] = "row numbers"
+        parsed[i] = reader.numbers(cells, i)
+        values = parsed[i].dropna().to_numpy()
+        if not len(values):
+            reasons[i] = "empty"
+        elif len(cells) > 1 and is_constant(values):
+            reasons[i] = "constant"
+        elif len(cells) > 1 and _is_row_number(source.columns[i], values):
+            reasons[i] = "row numbers"
+        elif kind == "dates":
+            parsed[i] = reader.dates(cells, i)
     if parsed.keys() <= reasons.keys() and not has_others:
         # One column of dates, or else a lone counter, is all that can have been meant.
         left = [i for i in reasons if reasons[i] == "dates"] or list(parsed)

@@ -1,5 +1,6 @@
 """Text to dates, never by a guess between day and month; and dates to days."""
 
+import datetime
 import re
 from collections.abc import Callable
 from typing import Any
@@ -8,12 +9,23 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ppd_icl.errors import InputError, require, warn
+from ppd_icl.errors import InputError, require
 from ppd_icl.tables import numbers
 
 _MICROSECONDS_A_DAY = 86_400e6
 _ORDERS = "%d/%m/%Y", "%m/%d/%Y"
 _DIGITS = re.compile(r"\d{1,4}([-/.])\w{1,9}\1\d{1,4}( .*)?")
+
+# Formats of dates that read as numbers: their decimals, and the range of such numbers.
+_PACKED = {
+    "%Y%m%d": (0, 18e6, 22e6),
+    "%Y%m": (0, 18e4, 22e4),
+    "%Y.%m": (2, 1800, 2200),
+    "%m.%Y": (4, 1, 13),
+}
+
+# A two-digit year lies at most this many years from now.
+_AHEAD = 20
 
 # A cell's *shape* has 0 for each digit. These patterns are for shapes.
 _ZEROS = str.maketrans("123456789", "0" * 9)
@@ -96,11 +108,44 @@ def _by_shape(cells: pd.Series, is_day_first: bool) -> pd.Series:
     return pd.concat(read(own, form) for (form, _), own in groups).sort_index()
 
 
+def unpacked(values: pd.Series) -> pd.Series | None:
+    """Numbers such as 20120131, 201201 or 2012.01 as dates; None unless all can be."""
+    for form, (decimals, low, high) in _PACKED.items():
+        if not (values.count() and low < values.min() and values.max() < high):
+            continue
+        if values.round(decimals).equals(values):
+            found = read(values.map(f"{{:.{decimals}f}}".format), form)
+            if found.dt.year.between(1800, 2199).sum() == values.count():
+                return found.dt.tz_localize(None)
+    return None
+
+
+def is_packed(values: pd.Series) -> bool:
+    """Whether these numbers are dates: as numbers, they would jump when a year ends.
+
+    With no day, they must vary in month and year. 2010.1 and 2011.1 fit by chance.
+    """
+    if unpacked(pd.to_numeric(values.dropna().head(9), errors="coerce")) is None:
+        return False
+    values = pd.Series(pd.to_numeric(values, errors="coerce").dropna().unique())
+    if (found := unpacked(values)) is None or values[0] > 1e6:
+        return found is not None and len(values) > 1
+    years, months = found.dt.year, found.dt.month
+    is_varied = min(years.nunique(), months.nunique()) > 1 and (years % 10).any()
+    return bool(len(values) > 2 and is_varied)
+
+
+def _is_short_month(cell: str) -> bool:
+    """Such as Nov-21, which spreadsheets show for a month, or for a day."""
+    found = re.fullmatch(r"([a-z]+)[-/ ]\d\d|\d\d?[-/]([a-z]+)", cell.lower())
+    return bool(found and _WORDS.get(found[1] or found[2], "").lower().startswith("%b"))
+
+
 def is_dated(cells: pd.Series) -> bool:
-    """Whether most of the first cells with a value look like dates."""
+    """Whether most of the first cells with a value look like dates, and not numbers."""
     first = cells[~numbers.is_missing(cells)].head(9).reset_index(drop=True)
     shaped = [bool(_format(cell.translate(_ZEROS), True)) for cell in first]
-    found = np.array([bool(_DIGITS.fullmatch(cell)) for cell in first], bool)
+    found = np.array([_DIGITS.fullmatch(c) or _is_short_month(c) for c in first], bool)
     for is_day_first in (False, True) * any(shaped):  # 12-1001 is a code.
         found |= (_by_shape(first, is_day_first).dt.year >= 1600).to_numpy()
     return 2 * found.sum() > len(found)
@@ -108,7 +153,7 @@ def is_dated(cells: pd.Series) -> bool:
 
 def _readings(cells: pd.Series, form: str | None) -> dict[str, pd.Series]:
     """A format that does not fit all cells still says if the day comes first."""
-    if not form:
+    if not form or form == "ISO8601":
         return {order: _by_shape(cells, order == _ORDERS[0]) for order in _ORDERS}
     if (found := read(cells, form)).notna().all():
         return {form: found}
@@ -116,6 +161,19 @@ def _readings(cells: pd.Series, form: str | None) -> dict[str, pd.Series]:
         return {form: found} | _readings(cells, None)
     order = _ORDERS[form.index("%m") < form.index("%d")]
     return {form: found} | {order: _by_shape(cells, order == _ORDERS[0])}
+
+
+def _in_their_century(dates: pd.Series, place: str) -> pd.Series:
+    """Two-digit years, with none in the far future. Python puts 68 in 2068."""
+    now = datetime.date.today().year
+    dates = dates.mask(dates.dt.year > now + _AHEAD, dates - pd.DateOffset(years=100))
+    first, last = dates.min().year, dates.max().year
+    require(
+        last <= now or last - first <= 50,
+        f"{place}: these two-digit years would run from {first} to {last}, so their "
+        "century is unclear; write them with four digits",
+    )
+    return dates
 
 
 def parse(
@@ -131,11 +189,16 @@ def parse(
     if present.empty:
         return pd.Series(pd.NaT, index, "datetime64[us]", cells.name), form
     readings = _readings(present, form)
+    if not any(each.notna().all() for each in readings.values()):
+        values = pd.to_numeric(present, errors="coerce")
+        if values.notna().all() and (found := unpacked(values)) is not None:
+            return found.reindex(cells.index).set_axis(index), form
     best = max(readings, key=lambda each: readings[each].count())
     if len(bad := present[(dates := readings[best]).isna()]):
         raise InputError(
             f"{where(index[bad.index[0]])}: cannot read {bad.iloc[0][:40]!r} as a "
-            "date; write it as 2012-01-31, or give --date_format, such as %d/%m/%y"
+            "date; write it as 2012-01-31, or give --date_format, such as %d/%m/%y or "
+            "%b-%y"
         )
     rivals = [k for k, other in readings.items() if other.count() == dates.count()]
     require(
@@ -143,36 +206,32 @@ def parse(
         f"{where(index[present.index[0]])}: {present.iloc[0]!r} could have the day or "
         f"the month first; give --date_format={' or '.join(rivals)}",
     )
-    if "%y" in best and np.ptp(dates.dt.year) > 50:
-        warn(
-            f"{where(index[dates.idxmax()])}: two-digit years up to 68 are taken as "
-            f"20xx and the others as 19xx, so these run from {dates.min().year} to "
-            f"{dates.max().year}; if that is wrong, write years with four digits"
-        )
+    if "%y" in best:
+        dates = _in_their_century(dates, where(index[dates.idxmax()]))
     shapes = present.str.translate(_ZEROS)
     has_offset = shapes.isin([shape for shape in set(shapes) if _ZONE.search(shape)])
-    if has_offset.any() and not has_offset.all():
-        place = where(index[has_offset.idxmin()])
-        warn(f"{place}: a time with no offset is taken as UTC")
+    require(
+        has_offset.all() or not has_offset.any() or form == "ISO8601",
+        f"{where(index[has_offset.idxmin()])}: this time has no zone, and others have "
+        "one; give it one, or give --date_format=ISO8601 to take it as UTC",
+    )
     dates = dates if has_offset.any() else dates.dt.tz_localize(None)
-    return dates.reindex(cells.index).set_axis(index), best if rivals == [
-        best
-    ] else form
-
-
-def has_short_year(level: str) -> bool:
-    """Whether it is a month as spreadsheets show it, such as Nov-21."""
-    found = re.fullmatch(r"([a-z]+)[-/ ]\d\d", level.lower())
-    return bool(found and _WORDS.get(found[1], "").lower().startswith("%b"))
+    shown = best if rivals == [best] else form
+    return dates.reindex(cells.index).set_axis(index), shown
 
 
 def to_days(values: pd.Series) -> NDArray:
     """Since 1970 in UTC, or the length of a duration; NaN where there is none."""
-    ticks = values.dt.as_unit("us").array.asi8
+    coarse = values.dt.as_unit("us")
+    ticks = coarse.array.asi8
+    if values.dt.unit == "ns":
+        ticks = ticks + (values.array.asi8 - 1000 * ticks) / 1000
     return np.where(values.isna(), np.nan, ticks / _MICROSECONDS_A_DAY)
 
 
 def from_days(days: NDArray) -> pd.Series:
-    """As durations, rounded to 10 µs, which is more than `to_days` loses."""
-    ticks = np.round(days * _MICROSECONDS_A_DAY, -1)
-    return pd.Series(ticks.astype("timedelta64[us]"))
+    """As durations. Long ones are rounded to 10 µs, which is more than floats lose."""
+    ticks = days * _MICROSECONDS_A_DAY
+    if not (abs(days) > 10).any() and (np.round(1000 * ticks) % 10_000 > 0).any():
+        return pd.Series(np.round(1000 * ticks).astype("timedelta64[ns]"))
+    return pd.Series(np.round(ticks, -1).astype("timedelta64[us]"))

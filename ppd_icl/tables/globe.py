@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ppd_icl.errors import require, warn
+from ppd_icl.errors import require
 
 EARTH_RADIUS_KM = 6371.0088
 
@@ -21,7 +21,7 @@ _WORDS = (
 def columns(
     names: Sequence[str], places: Sequence[int], are_named: bool
 ) -> tuple[int, int]:
-    """Longitude and latitude among these places: by name, or else the first two."""
+    """Longitude and latitude among these places: by name, or an array's first two."""
     require(len(places) >= 2, "lonlat needs two features: longitude and latitude")
     words = {
         i: {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", names[i])}
@@ -35,16 +35,14 @@ def columns(
             or [i for i in words if words[i] & own]
             for own in pair
         )
-        if len(places) == 2 and len(lon + lat) == 1:
-            other = [i for i in places if i not in lon + lat]
-            lon, lat = lon or other, lat or other
         if len(lon) == len(lat) == 1 and lon != lat:
             return lon[0], lat[0]
-    if are_named:
-        warn(
-            f"the names do not tell, so {names[places[0]]!r} is taken for longitude "
-            f"and {names[places[1]]!r} for latitude; name them lon and lat to be sure"
-        )
+    require(
+        not are_named,
+        "lonlat finds no longitude and latitude among "
+        f"{', '.join(repr(names[i]) for i in places[:6])}; name those columns lon and "
+        "lat, or leave lonlat out",
+    )
     return places[0], places[1]
 
 

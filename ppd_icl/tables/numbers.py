@@ -28,6 +28,11 @@ def _pattern(decimal: str, group: str) -> re.Pattern[str]:
 _NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 _PLAIN = {".": str.maketrans("", "", ", '’"), ",": str.maketrans(",", ".", ". '’")}
 
+# A currency before a number, or a currency or a per cent sign after it.
+_SIGNS = "$€£¥₹₩₽₺₪฿₫₱₦%"
+_CURRENCY = rf"[A-Z]{{0,2}}\$|[{_SIGNS[1:-1]}]"
+_AMOUNT = re.compile(rf"([+-]?)(?:({_CURRENCY}) ?(.+)|(.+?) ?({_CURRENCY}|%))")
+
 
 def _normal(cells: pd.Series) -> pd.Series:
     if "".join(cells).isascii():
@@ -39,10 +44,25 @@ def looks_numeric(cell: str) -> bool:
     return any(pattern.fullmatch(cell) for pattern in _NUMBER.values())
 
 
-def is_quantity(cells: pd.Series) -> bool:
-    """Whether most cells hold a number, even with a unit or a sign such as `$`."""
-    present = cells[~is_missing(cells)].head(2000)
-    return not len(present) or present.str.match(r"\W*\d").mean() >= 0.5
+def _split_sign(cell: str) -> tuple[str, str]:
+    """`-$5` and `($5)` as -5 and `$`; `5%` as 5 and `%`. Other cells have no sign."""
+    is_debit = cell.startswith("(") and cell.endswith(")")
+    if not (found := _AMOUNT.fullmatch(f"-{cell[1:-1]}" if is_debit else cell)):
+        return cell, ""
+    number = found[1] + (found[3] or found[4])
+    return (number, found[2] or found[5]) if looks_numeric(number) else (cell, "")
+
+
+def _bare(cells: pd.Series) -> tuple[pd.Series, pd.Series]:
+    """The cells without any currency or per cent signs, and those that have one's."""
+    cells = _normal(cells)
+    if not any(map("".join(cells).__contains__, _SIGNS)):
+        return cells, cells[:0]
+    bare, signs = (
+        pd.Series(part, cells.index, object)
+        for part in zip(*map(_split_sign, cells), strict=True)
+    )
+    return bare, signs[(signs != "").to_numpy()]
 
 
 def is_missing(cells: pd.Series) -> pd.Series:
@@ -50,8 +70,12 @@ def is_missing(cells: pd.Series) -> pd.Series:
 
 
 def is_numeric(cells: pd.Series) -> bool:
-    """Whether most cells with a value hold a number; the others are then errors."""
-    present = _normal(cells[~is_missing(cells)])
+    """Whether most cells with a value hold a number; the others are then errors.
+
+    Of a long column, some thousands that are spread evenly decide.
+    """
+    present = cells[~is_missing(cells)]
+    present = _bare(present.iloc[:: len(present) // 4000 + 1])[0]
     return len(present) > 0 and present.map(looks_numeric).mean() >= 0.5
 
 
@@ -69,6 +93,7 @@ class Parser:
             raise InputError(f"the decimal mark is {decimal!r}; use '.' or ','")
         self.file, self.separator, self.decimal = file, separator, decimal
         self.marks: dict[int, str] = {}
+        self.signs: dict[int, str] = {}
 
     def _error(self, line: int, name: str, problem: str) -> InputError:
         return InputError(f"{self.file}, row {line}, column {name!r}: {problem}")
@@ -76,31 +101,55 @@ class Parser:
     def _mark(self, batch: pd.DataFrame, column: int, name: str) -> str:
         if known := self.decimal or self.marks.get(column):
             return known
-        cells = _normal(batch[column])
+        cells, signs = _bare(batch[column])
         marked = cells[cells.str.contains("[.,]") & cells.map(looks_numeric)]
         if marked.empty:
             return "."
         # Its own cells decide; only if they cannot, the other columns do.
         proofs = _proofs(marked)
-        if not any(proofs.values()):
-            proofs = _proofs(_normal(pd.Series(batch.head(2000).to_numpy().ravel())))
-            proofs = dict.fromkeys(proofs, 0) if all(proofs.values()) else proofs
-        if not any(proofs.values()) and (
-            self.separator == ";"
-            and batch.shape[1] > 1
-            or marked.str.contains(",").any()
-        ):
+        if any(proofs.values()):
+            return self.marks.setdefault(column, max(proofs, key=lambda k: proofs[k]))
+        proofs = _proofs(_bare(pd.Series(batch.head(2000).to_numpy().ravel()))[0])
+        shown = [mark for mark in proofs if proofs[mark]]
+        own = "," if marked.str.contains(",").any() else "."
+        mark = shown[0] if len(shown) == 1 else "."
+        if set(signs) - {"%"}:  # Money seldom has three decimals: `$1,200` is 1200.
+            is_leading = batch[column].str.match(rf"[(+-]?(?:{_CURRENCY})").any()
+            is_clear = mark != own and (len(shown) == 1 or is_leading)
+        else:  # Only commas between the cells speak against a decimal comma.
+            has_commas = self.separator == "," or batch.shape[1] == 1
+            is_clear = len(shown) == 1 or (own == "." and has_commas)
+        if not is_clear:
             raise self._error(
                 marked.index[0],
                 name,
                 f"{marked.iloc[0]!r} could have a decimal mark or a thousands mark; "
                 "give --decimal=. or --decimal=,",
             )
-        return self.marks.setdefault(column, max(proofs, key=lambda mark: proofs[mark]))
+        return self.marks.setdefault(column, mark)
+
+    def _unsigned(self, cells: pd.Series, column: int, name: str) -> pd.Series:
+        """Without the sign that the column has. Beside 5%, 0.1 could be 10%."""
+        bare, signs = _bare(cells)
+        if len(signs):
+            self.signs.setdefault(column, signs.iloc[0])
+        sign = self.signs.get(column, "")
+        others = signs.index[signs != sign]
+        if sign == "%" and others.empty:
+            others = cells.index[cells.map(looks_numeric) & cells.str.contains("[1-9]")]
+        if len(others):
+            raise self._error(
+                others[0],
+                name,
+                f"{cells[others[0]][:40]!r} lacks the {sign} of other cells; give the "
+                "whole column one unit",
+            )
+        return bare
 
     def parse(self, batch: pd.DataFrame, column: int, name: str) -> np.ndarray:
-        """The column as float64, with NaN where a value is missing."""
-        cells, mark = _normal(batch[column]), self._mark(batch, column, name)
+        """The column as float64, with NaN where a value is missing. `5%` is 5."""
+        cells = self._unsigned(batch[column], column, name)
+        mark = self._mark(batch, column, name)
         valid = cells.map(_NUMBER[mark].fullmatch).notna().to_numpy()
         values = np.full(len(cells), np.nan)
         values[valid] = [float(cell.translate(_PLAIN[mark])) for cell in cells[valid]]
@@ -124,6 +173,6 @@ def split_censored(cells: pd.Series) -> tuple[pd.Series, np.ndarray]:
     cells = cells.copy()
     for i, cell in zip(marked, _normal(cells.iloc[marked]), strict=True):
         found = re.fullmatch(r"=?(?:([<≤⩽≦])|[>≥⩾≧])=?\s*(.+)", cell)
-        if found and looks_numeric(found[2]):
+        if found and looks_numeric(_split_sign(found[2])[0]):
             cells.iloc[i], sides[i] = found[2], -1 if found[1] else 1
     return cells, sides

@@ -12,7 +12,6 @@ from ppd_icl.support import limits
 from ppd_icl.support.files import PathLike
 from ppd_icl.tables import numbers
 from ppd_icl.tables.columns import Reader, default_features
-from ppd_icl.tables.schema import warn_if_packed
 from ppd_icl.tables.source import Source, fold, open_table
 
 _TOTAL = r"(grand|sub)?[ -]?totals?"
@@ -21,7 +20,14 @@ _OTHER = r"sums?|summe|gesamt|overall|averages?|avg|means?|median|std|st\.? ?dev
 _REST = r"\W*|\s*[:(\[,=–-].*| (of|all|for|over|n|rows?|records?|values?|\d+)\b.*"
 _IN_THE_TABLE = re.compile(rf"\W*({_TOTAL})({_REST})")
 _AT_THE_END = re.compile(rf"\W*({_TOTAL}|{_OTHER})({_REST})|.* totals?\W*")
-_CODES = (-999, -9999, -99999)
+
+# Numbers that stand for a missing value in many files.
+_CODES = [
+    sign * (10**digits - rest)
+    for sign in (-1, 1)
+    for digits in range(2, 9)
+    for rest in (1, 0.75, 0.1, 0.01)
+]
 
 
 def _refuse_summary_rows(source: Source, cells: pd.DataFrame) -> None:
@@ -45,7 +51,14 @@ def _refuse_summary_rows(source: Source, cells: pd.DataFrame) -> None:
 
 
 def _cells(source: Source, features: int) -> pd.DataFrame:
-    limits.check_table(source.count(limits.MAX_ROWS + 1), features)
+    """With no `features` named, every column is read as one, and counts as one."""
+    rows, width = source.count(limits.MAX_ROWS + 1), len(source.columns)
+    limits.check_table(rows, features)
+    limits.check_cells(rows * (features or width))
+    if not features and width > 2 * limits.MAX_FEATURES:
+        first = next(source.batches(9), pd.DataFrame()).items()
+        count = sum(numbers.is_numeric(own) and own.nunique() > 1 for _, own in first)
+        limits.check_table(1, count if count > 2 * limits.MAX_FEATURES else 1)
     batches = [cells[(cells != "").any(axis=1)] for cells in source.batches(2**16)]
     require(batches, f"{source.path} has a header and no rows; add the data")
     return pd.concat(batches)
@@ -94,6 +107,7 @@ def _read(
     classes: bool,
     categorical: Sequence[str],
     date_format: str | None,
+    missing: Sequence[float] | None,
     adaptive: bool = False,
 ) -> tuple[pd.DataFrame, Any, dict[str, pd.Series], pd.Index]:
     """Also the lines of all rows, complete or not."""
@@ -101,7 +115,7 @@ def _read(
     wanted = [*asked.values(), *(features or ()), *categorical]
     source, targets = _open(path, target, wanted, encoding)
     cells = _cells(source, len(features or ()))
-    reader = Reader(source, decimal, date_format)
+    reader = Reader(source, decimal, date_format, missing)
     _refuse_summary_rows(source, cells)
     places = {k: source.find(v) for k, v in asked.items()}
     chosen, labelled = (
@@ -143,11 +157,17 @@ def _read(
         for i, method in methods.items()
     }
     needed = [source.columns[i] for i in (*targets, *places.values())]
-    rows = _complete_rows(pd.DataFrame(table, cells.index), str(path), needed, adaptive)
+    rows = pd.DataFrame(table, cells.index)
+    if missing is None:
+        _refuse_codes(rows, str(path))
+    if not (features or adaptive):
+        own = [source.columns[i] for i in chosen if i not in labelled]
+        rows = _without_sparse(rows, [name for name in own if name not in needed])
+    rows = _complete_rows(rows, str(path), needed, adaptive)
     keywords = {key: rows[source.columns[i]] for key, i in places.items()}
     if (censored := pd.Series(sides, cells.index)[rows.index]).any():
         keywords["censored"] = censored
-    X = rows.iloc[:, : len(chosen)]
+    X = rows[[source.columns[i] for i in chosen if source.columns[i] in rows]]
     y = rows[[source.columns[at] for at in targets]].set_axis(shown, axis=1)
     return X, y.squeeze(axis=1), keywords, cells.index
 
@@ -161,6 +181,7 @@ def read_observations(
     *,
     categorical: Sequence[str] = (),
     date_format: str | None = None,
+    missing: Sequence[float] | None = None,
     noise_column: str | None = None,
     exposure_column: str | None = None,
     group_column: str | None = None,
@@ -174,7 +195,7 @@ def read_observations(
 
     Args:
       path, target, features, decimal, encoding: as for `read_training`.
-      categorical, date_format: as for `read_training`.
+      categorical, date_format, missing: as for `read_training`.
       noise_column, exposure_column: become `noise_sd` and `exposure`.
       group_column, time_column: become `groups` and `time`, for `cross_validate`.
       classes: the target has any two labels, which become 0 and 1 in sorted order.
@@ -186,7 +207,7 @@ def read_observations(
     """
     named = {"noise_sd": noise_column, "exposure": exposure_column}
     named |= {"groups": group_column, "time": time_column}
-    options = named, classes, categorical, date_format, adaptive
+    options = named, classes, categorical, date_format, missing, adaptive
     return _read(path, target, features, decimal, encoding, *options)[:3]
 
 
@@ -199,23 +220,27 @@ def read_training(
     *,
     categorical: Sequence[str] = (),
     date_format: str | None = None,
+    missing: Sequence[float] | None = None,
 ) -> tuple[pd.DataFrame, Any]:
     """The complete rows of a CSV file: numbers as float64, dates and categories.
 
     Args:
       path: the CSV file.
       target: the name of the column to predict; or several, as a list or as `a,b`.
-      features: by default every column of numbers that vary, but no row numbers. Dates
-        and text are features when they are named.
+      features: by default every column of numbers that vary, but no row numbers, and
+        none whose gaps would cost most rows. Dates and text are features when they are
+        named.
       decimal, encoding, date_format: needed only where the file does not show them.
       categorical: further features, which are categories even if they hold numbers.
+      missing: numbers that mean a missing value, such as `[-999]`; or `[]` if none
+        does. Unless it is given, such a number far from all others is refused.
 
     Returns:
       X, [n, features], and y, [n], indexed by line of the file. Several targets are a
       DataFrame, [n, k].
     """
     given = path, target, features, decimal, encoding
-    X, y, keywords, lines = _read(*given, {}, False, categorical, date_format)
+    X, y, keywords, lines = _read(*given, {}, False, categorical, date_format, missing)
     if keywords:
         raise InputError(
             f"{path}, row {keywords['censored'].abs().idxmax()}: the target is "
@@ -223,6 +248,47 @@ def read_training(
         )
     places = pd.RangeIndex(len(lines))[lines.isin(X.index)]
     return X.set_axis(places), y.set_axis(places)
+
+
+def _refuse_codes(table: pd.DataFrame, path: str) -> None:
+    """Asks about a number such as −999 that lies far from all others of its column.
+
+    Far is more than their whole range away, or below 0 where no other is.
+    """
+    found: dict[float, object] = {}
+    for name, values in table.select_dtypes(float).items():
+        is_code = np.isin(values.round(6), np.round(_CODES, 6))
+        low, high = values[~is_code].min(), values[~is_code].max()
+        for code in values[is_code].unique():
+            if low < high and (
+                max(low - code, code - high) > high - low or code < 0 <= low
+            ):
+                found.setdefault(code, name)
+    listed = ", ".join(f"{code:.10g} in {name!r}" for code, name in found.items())
+    codes = ",".join(f"{code:.10g}" for code in found)
+    require(
+        not found,
+        f"{path} has {listed}, far from the other values; if that marks a missing "
+        f"value give --missing={codes}, and if not give --missing=",
+    )
+
+
+def _without_sparse(table: pd.DataFrame, optional: list[str]) -> pd.DataFrame:
+    """Drops `optional` columns, the emptiest first, until half the rows are whole."""
+    holes = table.dropna(subset=table.columns.drop(optional))[optional].isna()
+    counts = holes.sum().sort_values(ascending=False, kind="stable")
+    dropped: list[Any] = []
+    for name in counts.index[:-1]:  # One feature must stay.
+        if not holes.drop(columns=dropped).any(axis=1).mean() > 0.5:
+            break
+        dropped.append(name)
+    if dropped:
+        listed = ", ".join(f"{k!r} ({counts[k]} of {len(holes)})" for k in dropped)
+        warn(
+            f"left out, since so many of their cells are missing: {listed}; name them "
+            "in --features to lose those rows instead, or use --adaptive"
+        )
+    return table.drop(columns=dropped)
 
 
 def _complete_rows(
@@ -247,12 +313,4 @@ def _complete_rows(
             f"{len(table) - len(complete)} of {len(table)} rows of {path} have missing "
             f"values and are left out ({where}){cure}"
         )
-    for name, values in complete.select_dtypes(float).items():
-        warn_if_packed(name, values.to_numpy())
-        least = values.min()
-        if least in _CODES and values[values > least].min() > least / 2:
-            warn(
-                f"{values.min():g} in {name!r} is used as a number; if it marks a "
-                "missing value, leave those cells empty"
-            )
     return complete

@@ -1,7 +1,7 @@
 """Queries, from a file or a grid, in batches of bounded size."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,10 +41,12 @@ class QueryFile:
         optional: Mapping[str, str] | None = None,
         schema: Schema | None = None,
         date_format: str | None = None,
+        missing: Sequence[float] | None = None,
     ) -> None:
         """`optional` maps a keyword of `predict_distribution` to its column's name."""
         self.source, self.decimal = open_table(path, features, encoding), decimal
         self.schema, self.date_format = schema or Schema(), date_format
+        self.missing = missing
         self.features = {self.source.find(name): name for name in features}
         present = set(map(fold, self.source.columns))
         has_target = target and fold(target) in present
@@ -67,8 +69,10 @@ class QueryFile:
 
     def batches(self, size: int) -> Iterator[Batch]:
         source, kinds = self.source, map(self.schema.kind, range(len(self.features)))
-        reader = Reader(source, self.decimal, self.date_format)
-        others = {CATEGORY: reader.categories, DURATION: reader.durations}
+        reader = Reader(source, self.decimal, self.date_format, self.missing)
+        # The schema knows which of a category's cells are levels.
+        others: dict[str, Callable] = {CATEGORY: lambda cells, i: cells[i]}
+        others |= {DURATION: reader.durations}
         others |= dict.fromkeys((DATE, ZONED), reader.dates)
         methods = {i: others.get(k) for i, k in zip(self.features, kinds, strict=True)}
         for cells in source.batches(size):

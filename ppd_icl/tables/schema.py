@@ -2,6 +2,7 @@
 
 import dataclasses
 import unicodedata
+from collections.abc import Collection
 from typing import Any, NamedTuple, Self
 
 import narwhals.stable.v2 as nw
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from pandas.api import types
 
 from ppd_icl.errors import InputError, expect, require, warn
-from ppd_icl.tables import dates, globe, numbers
+from ppd_icl.tables import dates, globe, numbers, text
 
 # A date with no time zone counts as UTC. `UNKNOWN` is for files from before kinds.
 NUMBER = "numbers"
@@ -23,14 +24,6 @@ UNKNOWN = "unknown"
 TIMES = (DATE, ZONED, DURATION)
 _EPOCH = np.datetime64(0, "us")
 
-# Formats of dates that read as numbers: their decimals, and the range of such numbers.
-_PACKED = {
-    "%Y%m%d": (0, 18e6, 22e6),
-    "%Y%m": (0, 18e4, 22e4),
-    "%Y.%m": (2, 1800, 2200),
-    "%m.%Y": (4, 1, 13),
-}
-
 
 def _column_of(series: Any) -> pd.Series:
     """In NumPy's types. A conversion by the frame's own library would need pyarrow."""
@@ -39,9 +32,8 @@ def _column_of(series: Any) -> pd.Series:
         utc = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
         return _column_of(utc).dt.tz_localize("UTC").dt.tz_convert(dtype.time_zone)
     if dtype.is_numeric() or dtype == nw.Boolean:
-        is_exact = (
-            dtype.is_integer() or dtype == nw.Boolean
-        ) and not series.null_count()
+        is_whole = dtype.is_integer() and dtype not in (nw.Int128, nw.UInt128)
+        is_exact = (is_whole or dtype == nw.Boolean) and not series.null_count()
         values = (series if is_exact else series.cast(nw.Float64)).to_numpy()
     elif dtype.is_temporal():
         values = (series.cast(nw.Datetime) if dtype == nw.Date else series).to_numpy()
@@ -92,7 +84,7 @@ def _frame(X: Any) -> pd.DataFrame | None:
         array = np.asarray(X)
         if array.ndim == 2 and array.size and array.dtype.kind in "mMO":
             frame = pd.DataFrame(array)
-            if any(_typed(frame[i])[0] in TIMES for i in frame):
+            if any(_typed(frame[i], NUMBER)[0] in TIMES for i in frame):
                 return frame
     return None
 
@@ -103,45 +95,81 @@ def _level(value: Any) -> str:
     return str(int(value) if is_whole else value).strip()
 
 
-def _typed(values: pd.Series) -> tuple[str, pd.Series]:
-    """The column's kind, and its values in the dtype of that kind."""
+def _cells(values: pd.Series) -> pd.Series:
+    """A column with text in it, as a file would give it."""
+    cells = values.astype(object).map(_level, na_action="ignore")
+    return cells.astype(object).where(values.notna().to_numpy(), "")
+
+
+def _has_text(values: pd.Series) -> bool:
+    is_loose = types.is_string_dtype(values.dtype) or values.dtype == object
+    return is_loose and any(isinstance(cell, str) for cell in values)
+
+
+def _parsed(values: pd.Series, own: str | None) -> tuple[str, pd.Series]:
+    """Text, read as the commands read it."""
+    cells, name = _cells(values), str(values.name)
+    cells = cells if cells.index.is_unique else cells.reset_index(drop=True)
+    kind = text.kind_of(cells)
+    if own in (DATE, ZONED):
+        kind = "dates"
+    elif own in (NUMBER, UNKNOWN) and (kind != "dates" or numbers.is_numeric(cells)):
+        kind = "numbers"
+    try:
+        if kind == "dates":
+            return _typed(dates.parse(cells, None, lambda i: f"row {i} of {name!r}")[0])
+        if kind == "numbers":
+            found = numbers.Parser("the table", ",", None).parse(
+                cells.to_frame(0), 0, name
+            )
+            return NUMBER, pd.Series(found)
+    except InputError as error:
+        raise InputError(
+            f"{error}. In Python, convert the column with pandas, or fit with it made "
+            "categorical"
+        ) from None
+    return CATEGORY, values
+
+
+def _typed(values: pd.Series, own: str | None = None) -> tuple[str, pd.Series]:
+    """The column's kind, and its values in the dtype of that kind.
+
+    Args:
+      own: the kind that it had at the fit, which settles what could be either.
+    """
     if isinstance(values.dtype, pd.CategoricalDtype):
         return CATEGORY, values
+    if _has_text(values):
+        return _parsed(values, own)
     if isinstance(values.dtype, pd.PeriodDtype):
         values = values.dt.to_timestamp()
-    elif types.is_string_dtype(values.dtype):
+    elif values.dtype == object:
         held = types.infer_dtype(values, skipna=True)
         if held in ("date", "datetime", "datetime64"):
-            is_zoned = getattr(values.dropna().iloc[0], "tzinfo", None) is not None
-            values = pd.to_datetime(values, utc=is_zoned)
+            zones = {getattr(v, "tzinfo", None) is not None for v in values.dropna()}
+            require(
+                len(zones) == 1,
+                f"only some times in {values.name!r} have a zone; give them all one",
+            )
+            values = pd.to_datetime(values, utc=zones.pop())
         elif held in ("timedelta", "timedelta64"):
             values = pd.to_timedelta(values)
-        elif held == "string":
-            text = values.fillna("").astype(object).str.strip()
-            if not dates.is_dated(text):
-                return NUMBER if numbers.is_quantity(text) else CATEGORY, values
-            values = dates.parse(text, None, lambda i: f"row {i} of {text.name!r}")[0]
+        else:  # NumPy cannot convert pd.NA.
+            values = values.where(values.notna(), np.nan)
+    elif values.dtype.kind in "iuf" and own in (None, DATE):
+        plain = pd.Series(values.to_numpy(float, na_value=np.nan))
+        found = dates.unpacked(plain) if own or dates.is_packed(plain) else None
+        values = values if found is None else found
     if types.is_datetime64_any_dtype(values):
         return ZONED if values.dt.tz else DATE, values
     return DURATION if types.is_timedelta64_dtype(values) else NUMBER, values
 
 
-def _only_numbers(column: pd.Series) -> pd.Series:
-    if column.dtype.kind == "O":
-        cells = column.astype(object)
-        text = cells[[isinstance(cell, str) for cell in cells]]
-        if len(bad := text[pd.to_numeric(text, errors="coerce").isna()]):
-            raise InputError(
-                f"the feature {column.name!r} holds {bad.iloc[0][:40]!r} in row "
-                f"{bad.index[0]}, which is no number; correct it, or fit with that "
-                "column made categorical"
-            )
-        return cells.where(cells.notna(), np.nan)  # NumPy cannot convert pd.NA.
-    return column
-
-
-def _levels_in(values: pd.Series) -> list[str]:
-    return sorted(set(map(_level, values.dropna().unique())))
+def _levels_in(values: pd.Series, known: Collection[str] = ()) -> list[str]:
+    """In text, marks such as `?` are missing. A categorical dtype keeps them all."""
+    found = set(map(_level, values.dropna().unique()))
+    is_declared = isinstance(values.dtype, pd.CategoricalDtype)
+    return sorted(found if is_declared else found - text.gaps(found, known))
 
 
 def _look(level: str) -> str:
@@ -149,35 +177,7 @@ def _look(level: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", level).casefold().split()).rstrip(".")
 
 
-def warn_if_packed(name: object, values: NDArray) -> None:
-    """20120131 is followed by 20120201, seventy later; and 12.2021 by 01.2022."""
-    values = np.unique(values[:2000][~np.isnan(values[:2000])])
-    for form, (decimals, low, high) in _PACKED.items():
-        has_day = "%d" in form
-        is_like = len(values) > 2 - has_day and low < values[0] < values[-1] < high
-        if not (is_like and np.array_equal(values.round(decimals), values)):
-            continue
-        text = pd.Series([f"{value:.{decimals}f}" for value in values], dtype=object)
-        found = dates.read(text, form).dt
-        # Other numbers fit by chance: 2010.1 and 2011.1, or 1.2 as 1.2000.
-        is_varied = found.month.nunique() > 1 and (found.year % 10).any()
-        if (is_varied or not decimals) and found.year.between(1800, 2199).all():
-            warn(
-                f"{name!r} looks like dates written as {text[0]}, and is used as a "
-                "number, which jumps when a month or a year ends; name it in "
-                f"--features with --date_format={form}, or convert it with "
-                "pandas.to_datetime"
-            )
-
-
 def _check_levels(name: Any, levels: list[str], rows: int) -> None:
-    if len(levels) > 2 and all(map(dates.has_short_year, levels)):
-        warn(
-            f"{name!r} looks like dates written as {levels[0]}, and is used as "
-            "categories, which have no order; give --date_format, such as %b-%y, or "
-            "convert it with pandas.to_datetime"
-        )
-        return
     if len(levels) > max(10, rows / 2):
         warn(
             f"{name!r} is used as {len(levels):,} categories in {rows:,} rows, which "
@@ -217,9 +217,6 @@ class Schema:
             if kind == CATEGORY:
                 levels[i] = tuple(found := _levels_in(values))
                 _check_levels(name, found, len(values))
-            elif values.dtype.kind in "iuf":
-                first = values.iloc[:2000].to_numpy(float, na_value=np.nan)
-                warn_if_packed(name, first)
         return cls(tuple(kinds) if set(kinds) != {NUMBER} else (), levels)
 
     def kind(self, i: int) -> str:
@@ -230,44 +227,46 @@ class Schema:
         if (frame := _frame(familiar(X))) is None or frame.shape[1] != len(self.kinds):
             return self
         levels = {
-            i: tuple(dict.fromkeys([*old, *_levels_in(frame.iloc[:, i])]))
+            i: tuple(dict.fromkeys([*old, *_levels_in(frame.iloc[:, i], old)]))
             for i, old in self.levels.items()
         }
         return dataclasses.replace(self, levels=levels)
 
     def _codes(self, i: int, values: pd.Series) -> NDArray:
-        codes, found = pd.factorize(values)
+        (codes, found), own = pd.factorize(values), self.levels[i]
         names = pd.Index([_level(value) for value in found], object)
-        if len(new := names.difference(pd.Index(self.levels[i], object))):
+        if new := sorted(set(_levels_in(values, own)) - set(own)):
             warn(
                 f"{values.name!r} has categories that the data lack, such as "
                 f"{new[0][:40]!r}; their answers are wider"
             )
-        places = pd.Index([*self.levels[i], *new], object).get_indexer(names)
-        return np.append(places, np.nan)[codes]
+        places = pd.Index([*own, *new], object).get_indexer(names)
+        return np.append(np.where(places < 0, np.nan, places), np.nan)[codes]
 
     def _column(self, i: int, column: pd.Series) -> Any:
         if (own := self.kind(i)) == CATEGORY:
             return self._codes(i, column)
-        kind, values = _typed(column)
+        kind, values = _typed(column, own)
         if own == UNKNOWN and kind in TIMES:
             warn(
                 f"this model was saved before dates were read, so {column.name!r} must "
                 "be in the time unit that it was fitted with; fit it again"
             )
         if own == UNKNOWN or (own == NUMBER and kind not in TIMES):
-            return _only_numbers(column)
-        if column.isna().all():
+            if kind == CATEGORY:
+                return _parsed(column, NUMBER)[1]
+            return column if kind in TIMES else values
+        if values.isna().all():
             return np.full(len(column), np.nan)
         require(
             kind == own or {kind, own} == {DATE, ZONED},
             f"the feature {column.name!r} held {own}, and now holds {kind}; convert it",
         )
-        if kind != own and (kind == DATE or str(values.dt.tz) != "UTC"):
-            warn(
-                f"{column.name!r} has a time zone in only one of the data and these "
-                "rows, and times without one are taken as UTC; give both a zone"
-            )
+        require(
+            kind == own or (kind == ZONED and str(values.dt.tz) == "UTC"),
+            f"{column.name!r} has a time zone in only one of the data and these rows; "
+            "give both a zone, or neither",
+        )
         return dates.to_days(values)
 
     def encode(self, X: Any) -> Any:

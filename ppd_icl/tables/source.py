@@ -45,8 +45,12 @@ def _encoding(path: Path, given: str | None) -> str:
         no_match_encoding=None,
         compat_names=False,
     )
+    # A header such as `BMI` or a comment can look like another kind of file's start.
+    kind = found["mime_type"] or ""
+    is_binary = kind != "application/octet-stream" and not kind.startswith("text/")
+    is_binary &= min(data[:4096], default=9) < 9  # Text has no such control codes.
     require(
-        found["mime_type"] in ("text/plain", "application/octet-stream"),
+        not is_binary and kind not in ("text/xml", "text/html"),
         f"{path} is a workbook or an archive, not text; save it as CSV",
     )
     is_marked = found["encoding"] in _MARKED

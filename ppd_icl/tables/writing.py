@@ -59,7 +59,11 @@ def beside(copied: pd.DataFrame, results: pd.DataFrame) -> pd.DataFrame:
 
 def append(table: pd.DataFrame, file: IO[str], header: bool = True) -> None:
     """Floats get the shortest digits that read back exactly."""
-    table.to_csv(file, header=header, index=False, lineterminator="\n")
+    # A bare carriage return is quoted only if lines end with one. Those ends, which lie
+    # outside all quotes, then lose it.
+    parts = table.to_csv(header=header, index=False, lineterminator="\r\n").split('"')
+    parts[::2] = [part.replace("\r\n", "\n") for part in parts[::2]]
+    file.write('"'.join(parts))
 
 
 def write(table: pd.DataFrame, path: files.PathLike | None) -> None:

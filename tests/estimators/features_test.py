@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ppd_icl import InputError, PPDClassifier, PPDRegressor, PPDWarning, cross_validate
+from ppd_icl import InputError, PPDClassifier, PPDRegressor, cross_validate
 from ppd_icl.estimators import scoring, splits
 from ppd_icl.tables import globe
 from ppd_icl.tables.queries import Grid
@@ -76,7 +76,7 @@ def test_time_zones_name_the_same_instants_through_a_file(tmp_path):
         loaded.predict(tokyo.to_frame()), model.predict(paris.to_frame())
     )
     assert (loaded.training_table()[0].day == paris).all()
-    with pytest.warns(PPDWarning, match="taken as UTC"):
+    with pytest.raises(InputError, match="give both a zone"):
         model.predict(DAYS.to_frame())
 
 
@@ -85,8 +85,8 @@ def test_time_zones_name_the_same_instants_through_a_file(tmp_path):
     [
         (DAYS, range(12), "held dates, and now holds numbers"),
         (range(12), DAYS, "held numbers, and now holds dates"),
-        (range(12), ["a"] * 12, "'a' in row 0, which is no number"),
-        (["1.5"] * 11 + ["1,5"], None, "'1,5' in row 11"),
+        (range(12), ["a"] * 12, "row 0, column 'c': 'a' is not a finite number"),
+        (["1.5"] * 11 + ["1,5"], None, "row 11, column 'c': '1,5'"),
         (DAYS.mask(DAYS.index == 3), None, "NaN"),
         (["a", "b", None] * 4, None, "NaN"),
     ],
@@ -104,16 +104,11 @@ def test_a_column_of_the_wrong_kind_is_refused(fitted_on, asked, cause):
         "lat lon",
         "Latitude Longitude",
         "decimalLatitude decimalLongitude",
-        "lat_deg b",
+        "lat_deg lon_deg",
     ],
 )
 def test_longitude_is_found_by_name(names):
     assert globe.columns(names.split(), [0, 1], True) == (1, 0)
-
-
-def test_names_that_do_not_tell_get_the_order_stated():
-    with pytest.warns(PPDWarning, match="'a' is taken for longitude and 'b' for lat"):
-        assert globe.columns(["a", "b"], [0, 1], True) == (0, 1)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from ppd_icl import InputError, PPDClassifier, PPDRegressor, PPDWarning, read_training
+from ppd_icl import InputError, PPDClassifier, PPDRegressor, read_training
 from ppd_icl.tables.schema import Schema
 
 
@@ -65,11 +65,10 @@ def test_the_forms_in_one_column_may_differ(column):
     assert list(column([*may, "15 Jun 2012", "1 July 2012"]).dt.month[-3:]) == [5, 6, 7]
     found = column(["1/2/2012", "1/13/2012 3:00:00 PM"])
     assert list(found.dt.strftime("%m %d %H")) == ["01 02 00", "01 13 15"]
-    with pytest.warns(PPDWarning, match="row 3.*no offset is taken as UTC"):
-        assert list(column(["2012-01-02 05:00+02", "2012-01-02 05:00"]).dt.hour) == [
-            3,
-            5,
-        ]
+    mixed = ["2012-01-02 05:00+02", "2012-01-02 05:00"]
+    with pytest.raises(InputError, match="row 3.*has no zone"):
+        column(mixed)
+    assert list(column(mixed, "ISO8601").dt.hour) == [3, 5]
 
 
 def test_the_order_of_day_and_month_is_one_for_the_column(column):
@@ -89,10 +88,10 @@ def test_a_cell_that_names_no_fixed_time_is_refused(column, cell, form):
         column(["13/01/2012", "14/01/2012", cell], form)
 
 
-def test_two_digit_years_follow_a_rule_and_warn_where_it_splits_them(column):
+def test_two_digit_years_are_never_in_the_far_future(column):
     assert list(column(["1/1/99", "1/1/01"], "%d/%m/%y").dt.year) == [1999, 2001]
-    with pytest.warns(PPDWarning, match="up to 68 .* from 1969 to 2068"):
-        column([f"1/1/{year}" for year in range(65, 71)], "%d/%m/%y")
+    found = column([f"1/1/{year}" for year in range(65, 71)], "%d/%m/%y")
+    assert list(found.dt.year) == list(range(1965, 1971))
 
 
 @pytest.mark.parametrize(
@@ -102,13 +101,11 @@ def test_two_digit_years_follow_a_rule_and_warn_where_it_splits_them(column):
         ("11.2021 12.2021 1.2022", "%m.%Y"),
         ("2021.11 2021.12 2022.01", "%Y.%m"),
         ("202111 202112 202201", "%Y%m"),
-        ("Nov-21 Dec-21 Jan-22", "%b-%y"),
     ],
 )
-def test_months_that_read_as_something_else_name_their_format(column, cells, form):
-    with pytest.warns(PPDWarning, match=f"looks like dates.*{form}"):
-        Schema.of(column(cells.split()).to_frame())
-    assert list(column(cells.split(), form).dt.month) == [11, 12, 1]
+def test_months_that_look_like_numbers_are_dates(column, cells, form):
+    for given in (None, form):
+        assert list(column(cells.split(), given).dt.month) == [11, 12, 1]
 
 
 @pytest.mark.parametrize(

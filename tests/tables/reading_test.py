@@ -125,11 +125,6 @@ def test_missing_values_are_counted(file, spelling):
         assert len(read_training(file(CLEAN.replace("-3.25", spelling)), "y")[1]) == 2
 
 
-def test_a_code_for_missing_is_pointed_out(file):
-    with pytest.warns(PPDWarning, match="-999 in 'y'"):
-        read_training(file(CLEAN.replace("-3.25", "-999")), "y")
-
-
 def test_text_constants_and_row_numbers_are_never_silently_features(file, caplog):
     path = file(
         ",ID,name,k,year,y\n0,17,a,5,1990,1\n1,40,b,5,1991,2\n2,93,c,5,1992,4\n"
@@ -223,8 +218,7 @@ def test_dates_as_people_write_them(file, first, second, form, features):
         ("01/02/2012 03/04/2012", "the day or the month first; give --date_format"),
         ("01/02/12 03/04/12", "--date_format"),
         ("2012-01-02 2012-01-03 2012-02-31", "row 4, column 'c': cannot read"),
-        ("$5 $7", "not a finite number.*--categorical"),
-        ("5kg 7kg", "not a finite number"),
+        ("5kg 7kg", "not a finite number.*--categorical"),
     ],
 )
 def test_a_named_column_is_never_a_category_by_mistake(file, cells, cause):
@@ -232,11 +226,6 @@ def test_a_named_column_is_never_a_category_by_mistake(file, cells, cause):
         read_training(
             file("c,y\n" + "".join(f"{c},1\n" for c in cells.split())), "y", ["c"]
         )
-
-
-def test_dates_as_numbers_are_warned_of(file):
-    with pytest.warns(PPDWarning, match="looks like dates.*--date_format=%Y%m%d"):
-        read_training(file("day,y\n20120131,1\n20120201,2\n"), "y")
 
 
 def test_text_and_named_codes_are_categories(file):
