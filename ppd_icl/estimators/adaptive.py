@@ -28,6 +28,7 @@ from ppd_icl.estimators.observed import (
     Tabular,
     all_or_nothing,
     arguments_of,
+    quantiles_of,
     target_names,
 )
 from ppd_icl.estimators.options import NEIGHBORS, Arguments, Options
@@ -236,8 +237,7 @@ class AdaptiveRegressor(Tabular):
           X: the queries, [q, features]. A DataFrame's columns are matched by name.
           quantiles: their levels, from 0 to 1.
         """
-        predictive = self.predict_distribution(X)
-        return np.stack([predictive.quantile(p) for p in np.atleast_1d(quantiles)], -1)
+        return quantiles_of(self.predict_distribution(X), quantiles)
 
     def save(self, path: files.PathLike) -> None:
         """Writes the fitted model, training rows included, as one JSON file.

@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ppd_icl.errors import expect, require
 from ppd_icl.estimators import storage
-from ppd_icl.estimators.observed import all_or_nothing, arguments_of
+from ppd_icl.estimators.observed import all_or_nothing, arguments_of, check_order
 from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.support import files, limits, naming
 from ppd_icl.tables.schema import Features, Schema, familiar
@@ -94,6 +94,7 @@ class PPDClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def _fit(self, X: Any, y: Any) -> None:
+        check_order(X, y=y)
         # Among text, NumPy would make a level of nan.
         require(
             y is None or not pd.isna(np.array(y, object)).any(),
@@ -154,6 +155,16 @@ class PPDClassifier(ClassifierMixin, BaseEstimator):
         )
         return self.classes_[log_p.argmax(1)]
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of rows whose likeliest class is their own.
+
+        Args:
+          X, y: the rows to score, as for `fit`.
+          sample_weight: each row's weight in the score, [q].
+        """
+        check_order(X, y=y, sample_weight=sample_weight)
+        return super().score(X, familiar(y), sample_weight)
+
     def save(self, path: files.PathLike) -> None:
         """Writes the fitted model, training rows included, as one JSON file.
 
@@ -173,7 +184,7 @@ class PPDClassifier(ClassifierMixin, BaseEstimator):
 
     @classmethod
     def load(
-        cls, path: files.PathLike, *, allow: naming.Allowed = None, **changes: Any
+        cls, path: files.PathLike, *, allow: naming.Allowed = (), **changes: Any
     ) -> Self:
         """Reads what `save` wrote, with no new fit.
 

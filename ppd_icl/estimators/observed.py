@@ -1,6 +1,7 @@
 """A table as the estimators take it: its rows and its queries, as checked arrays."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -84,6 +85,22 @@ def row_names(y: Any, count: int, first: int = 0) -> NDArray:
     )
 
 
+def check_order(X: Any, **others: Any) -> None:
+    """Rows are paired by position, so pandas objects must not be in other orders."""
+    indexed = [
+        (name, each.index)
+        for name, each in ({"X": X} | others).items()
+        if isinstance(each, pd.Series | pd.DataFrame)
+    ]
+    for (first, own), (name, index) in itertools.combinations(indexed, 2):
+        is_shuffled = len(own) == len(index) and not own.equals(index)
+        require(
+            not (is_shuffled and set(own) == set(index)),
+            f"{first} and {name} have the same index in different orders; use "
+            f"{name}.loc[{first}.index], or {name}.to_numpy() to pair them by position",
+        )
+
+
 def checked_columns(rows: NDArray, **given: Any) -> dict[str, NDArray]:
     """Each as an array with a value for each row. One number stands for all rows."""
     columns = {}
@@ -156,12 +173,20 @@ def target_names(y: Any, labels: NDArray) -> Any:
     return given[0] if labels.ndim == 1 else given
 
 
+def quantiles_of(predictive: Predictive, levels: Any) -> NDArray:
+    """The quantile at each level, along a last axis."""
+    require(
+        np.size(levels), "no quantiles are asked for; give levels such as [0.1, 0.9]"
+    )
+    return np.stack([predictive.quantile(p) for p in np.atleast_1d(levels)], -1)
+
+
 def check_cells(estimator: Any, x: NDArray) -> NDArray:
     """The same features, unless one is missing and the estimator cannot take that."""
     require(
         get_tags(estimator).input_tags.allow_nan or not np.isnan(x).any(),
-        "the features have missing values (NaN); use AdaptiveRegressor, which takes "
-        "them, or fill them in",
+        "the features have missing values (NaN, or text such as ? outside a "
+        "categorical column); use AdaptiveRegressor, which takes them, or fill them in",
     )
     return x
 
@@ -205,6 +230,7 @@ class Tabular(RegressorMixin, BaseEstimator):
         self, X: Any, y: Any, columns: dict, schema: Schema, first: int | None = None
     ) -> Observed:
         """`first` is the number of rows before these, or None if they start afresh."""
+        check_order(X, y=y, **columns)
         y = familiar(y)
         dtypes = (
             y.dtypes if isinstance(y, pd.DataFrame) else [getattr(y, "dtype", None)]
@@ -246,6 +272,16 @@ class Tabular(RegressorMixin, BaseEstimator):
     ) -> Predictive:
         """For queries that are checked, and with no warning."""
         raise NotImplementedError
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² of the predictive mean.
+
+        Args:
+          X, y: the rows to score, as for `fit`.
+          sample_weight: each row's weight in the score, [q].
+        """
+        check_order(X, y=y, sample_weight=sample_weight)
+        return super().score(X, familiar(y), sample_weight)
 
     def training_table(self) -> tuple[pd.DataFrame, Any]:
         """The rows that predictions are conditioned on, under their names.

@@ -282,6 +282,7 @@ class PPDRegressor(MultiOutputMixin, Tabular, Arguments):
         """
         queries = self._queries(X)
         rows = np.arange(len(queries))
+        observed.check_order(X, noise_sd=noise_sd, exposure=exposure)
         columns = observed.checked_columns(rows, noise_sd=noise_sd, exposure=exposure)
         observed.check_use(columns, self.fitted_.options)
         predictive = self.fitted_.predict(queries, **columns)  # type: ignore[arg-type]
@@ -334,15 +335,17 @@ class PPDRegressor(MultiOutputMixin, Tabular, Arguments):
         Args:
           X, y: the rows to score, as for `fit`.
           sample_weight: each row's weight in the score, [q].
-          exposure: for counts, the exposure of each row, [q]. By default 1.
+          exposure: for counts, the exposure of each row, [q], if the fit had one.
         """
+        check_is_fitted(self)
+        require(
+            exposure is not None or "exposure" not in self.observed_.columns,
+            "the model was fitted with an exposure; give score one, and in "
+            "scikit-learn's cross-validation also call "
+            "sklearn.set_config(enable_metadata_routing=True)",
+        )
+        observed.check_order(X, y=y, sample_weight=sample_weight)
         mean = self.predict(X, exposure=exposure)
-        if exposure is None and "exposure" in self.observed_.columns:
-            warn(
-                "the model was fitted with an exposure, and is scored at an exposure "
-                "of 1; give score one, and in scikit-learn's cross-validation also "
-                "call sklearn.set_config(enable_metadata_routing=True)"
-            )
         return r2_score(familiar(y), mean, sample_weight=sample_weight)
 
     def sample_y(
@@ -374,7 +377,7 @@ class PPDRegressor(MultiOutputMixin, Tabular, Arguments):
           exposure: for counts, the exposure of each query, [q]. By default 1.
         """
         predictive = self.predict_distribution(X, exposure=exposure)
-        return np.stack([predictive.quantile(p) for p in np.atleast_1d(quantiles)], -1)
+        return observed.quantiles_of(predictive, quantiles)
 
     def discounted_rows(self, below: float = 0.25) -> pd.DataFrame:
         """Under Student-t noise, the rows that the fit treats as outliers.
@@ -449,7 +452,7 @@ class PPDRegressor(MultiOutputMixin, Tabular, Arguments):
 
     @classmethod
     def load(
-        cls, path: files.PathLike, *, allow: naming.Allowed = None, **changes: Any
+        cls, path: files.PathLike, *, allow: naming.Allowed = (), **changes: Any
     ) -> Self:
         """Reads what `save` wrote, with no new fit.
 

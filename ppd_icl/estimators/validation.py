@@ -167,6 +167,7 @@ def cross_validate(
       `scores`, with a row for each model, and `held_out`, with one for each model and
       table row. Its `advice` is a sentence if the coverage is off, or else None.
     """
+    observed.check_order(X, y=y, groups=groups, time=time, **columns)
     X, (model, y) = familiar(X), _as_regression(estimator, familiar(y))
     require(
         np.shape(y)[1:] in ((), (1,)),

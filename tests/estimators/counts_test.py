@@ -10,6 +10,7 @@ from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
 from ppd_icl import (
     GP,
     Context,
+    InputError,
     Normal,
     PPDRegressor,
     PPDWarning,
@@ -114,15 +115,15 @@ def test_a_mean_that_is_all_tail_says_so():
     assert found.mean[1] == pytest.approx(1e5, rel=0.01)
 
 
-def test_scores_take_the_exposure_and_warn_without_it():
+def test_scores_take_the_exposure_and_are_refused_without_it():
     rng = np.random.default_rng(0)
     years = rng.uniform(1, 50, 60)
     y = rng.poisson(years * np.exp(1 + np.sin(X[:, 0])))
     model, given = PPDRegressor(likelihood="poisson", **GIVEN), {"exposure": years}
     folds = KFold(2, shuffle=True, random_state=0)
     assert model.fit(X, y, **given).score(X, y, **given) > 0.96
-    with pytest.warns(PPDWarning, match="fitted with an exposure.*metadata_routing"):
-        assert cross_val_score(model, X, y, cv=folds, params=given).max() < 0
+    with pytest.raises(InputError, match="fitted with an exposure.*metadata_routing"):
+        cross_val_score(model, X, y, cv=folds, params=given, error_score="raise")
     with sklearn.config_context(enable_metadata_routing=True):
         assert cross_val_score(model, X, y, cv=folds, params=given).min() > 0.9
         search = GridSearchCV(model, {"lengthscale": [0.01, 1.5]}, cv=folds)
