@@ -9,6 +9,7 @@ import io
 import logging
 import os
 import re
+import stat
 import sys
 import types
 import typing
@@ -57,10 +58,8 @@ class OutputFlags(Flags):
 
 @dataclasses.dataclass(frozen=True)
 class AllowFlags(Flags):
-    allow: list[str] | None = flag(
-        None,
-        "The only module:function names that a stored file may load; empty for none. "
-        "By default any may, with a warning.",
+    allow: list[str] = flag(
+        "", "The module:function names that a stored file may import and run."
     )
 
 
@@ -109,7 +108,9 @@ def _define(group: type[Flags]) -> flags.FlagValues:
 def _help(description: str, values: flags.FlagValues) -> str:
     lines = [description.strip(), "", "flags:"]
     for flag in (values[name] for name in values):
-        default = "" if flag.default is None else f" (default: {flag.default_unparsed})"
+        default = (
+            "" if flag.default in (None, []) else f" (default: {flag.default_unparsed})"
+        )
         lines.append(f"  --{'[no]' if flag.boolean else ''}{flag.name}")
         lines.append(flags.text_wrap(flag.help + default, 88, " " * 6))
     return "\n".join(lines)
@@ -138,18 +139,44 @@ def _forget_damaged(message: str) -> bool:
     return bool(found)
 
 
+def _is_private(folder: Path) -> bool:
+    """Whether no other user can write in a folder, or put another in its place."""
+    if os.name != "posix":
+        return True
+    own, *above = (path.stat() for path in (folder, *folder.resolve().parents))
+    return not own.st_mode & 0o022 and all(
+        each.st_uid in (0, os.getuid())
+        and (not each.st_mode & stat.S_IWOTH or each.st_mode & stat.S_ISVTX)
+        for each in (own, *above)
+    )
+
+
 def _use_compilation_cache() -> None:
-    """Set before JAX is imported, and inherited by worker processes."""
+    """Set before JAX is imported, and inherited by worker processes.
+
+    Whoever can write to the cache can run code as its user. So a folder that is open to
+    others, or cannot be made, is not used. That costs time, and nothing else.
+    """
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = Path(home) / "ppd-icl"
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+            folder.mkdir(0o700, exist_ok=True)
+            if not _is_private(folder):
+                _say(f"note: others can write to {folder}; delete it to get a cache")
+                return
+            folder.chmod(0o700)
         except OSError:
-            return  # A read-only home costs time, and nothing else.
+            return
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
         _trim(folder)
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
+def shows_progress() -> bool:
+    """Bars are for a terminal. In a log they would be hundreds of lines."""
+    return sys.stderr.isatty()
 
 
 def _collect_less_often() -> None:

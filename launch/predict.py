@@ -120,9 +120,15 @@ def command(flags: Flags) -> None:
             optional,
             features.schema,
             flags.date_format,
+            flags.missing,
         )
         queries = QueryFile(flags.queries, list(X), target, *dialect)
     if "exposure" in named and "exposure" not in queries.known:
+        require(
+            getattr(queries, "target", None) is None,
+            f"--plot compares the queries' counts, which need their exposure; add the "
+            f"column {named['exposure']!r} to them",
+        )
         logging.getLogger("ppd_icl").info(
             f"the queries have no {named['exposure']!r}, so their exposure is 1"
         )
@@ -130,7 +136,7 @@ def command(flags: Flags) -> None:
     if not flags.model:
         estimator.fit(X, y, **keywords)
     log.describe_fit(estimator)
-    reports.write_predictions(estimator, queries, request, progress=True)
+    reports.write_predictions(estimator, queries, request, cli.shows_progress())
     if flags.save:
         estimator.save(flags.save)
 

@@ -24,7 +24,9 @@ class Flags(cli.Flags):
     preset: str = cli.flag(
         "quick", "quick, standard, or paper for the published protocol on accelerators."
     )
-    output: str | None = cli.flag(None, "The folder to write to.")
+    output: str | None = cli.flag(
+        None, "The folder to write to: new, empty, or an earlier run's."
+    )
     walker_dir: str | None = cli.flag(
         None, "The folder with the Walker Lake data, for Figure 15."
     )
@@ -35,7 +37,9 @@ def command(flags: Flags) -> None:
         raise InputError("the figures need a folder; give --output=DIR")
     from ppd_icl.experiments.reproduce import reproduce
 
-    reproduce(flags.figure, flags.preset, flags.output, flags.walker_dir, progress=True)
+    reproduce(
+        flags.figure, flags.preset, flags.output, flags.walker_dir, cli.shows_progress()
+    )
 
 
 if __name__ == "__main__":

@@ -57,7 +57,9 @@ class Settings(model_flags.ModelFlags):
 
 @dataclasses.dataclass(frozen=True)
 class Flags(Settings):
-    workdir: str | None = cli.flag(None, "The run's folder, which may be gs://….")
+    workdir: str | None = cli.flag(
+        None, "The run's folder: new, empty or its own. It may be gs://…."
+    )
     tensorboard: bool = cli.flag(
         False, "Also write WORKDIR/tensorboard. Needs the extra of that name."
     )
@@ -87,7 +89,7 @@ def command(flags: Flags) -> None:
         config,
         flags.workdir,
         checkpoint_every=flags.checkpoint_every,
-        progress=True,
+        progress=cli.shows_progress(),
         tensorboard=flags.tensorboard,
     )
     if jax.process_index() == 0:

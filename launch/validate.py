@@ -52,7 +52,14 @@ def command(flags: Flags) -> None:
         estimator, group_column=flags.group, time_column=flags.time
     )
     result = cross_validate(
-        estimator, X, y, flags.folds, flags.seed, True, blocks=flags.blocks, **columns
+        estimator,
+        X,
+        y,
+        flags.folds,
+        flags.seed,
+        cli.shows_progress(),
+        blocks=flags.blocks,
+        **columns,
     )
     if flags.plot:
         lonlat = Features.of(X.shape[1], X.columns, Schema.of(X), flags.lonlat).lonlat

@@ -1,4 +1,5 @@
 # The public names: `lazy_loader` and type checkers both read this list.
+from . import datasets as datasets
 from . import stock as stock
 from .bins import Binned as Binned
 from .constructions import conjugate_gradient as conjugate_gradient
