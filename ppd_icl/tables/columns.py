@@ -110,7 +110,7 @@ def default_features(
     reasons: dict[int, str] = {}
     for i in (i for i in range(len(source.columns)) if i not in taken):
         kind = reader.kind(cells[i])
-        if not numbers.is_numeric(cells[i]):
+        if kind == "categories" or not numbers.is_numeric(cells[i]):
             is_empty = numbers.is_missing(cells[i]).all()
             reasons[i] = "empty" if is_empty else kind if kind == "dates" else "text"
             if takes_more and kind != "numbers":

@@ -13,6 +13,9 @@ FEW_LEVELS = 30
 # Among categories these are ordinary levels, as of a treatment.
 _WORDS = frozenset(["none", "nil", "missing"])
 
+# A level that stands for a range of whole numbers: 3+, >5, 1-2 or 5 or more.
+_RANGE = r"[<>≤≥]=? ?\d+|\d+ ?(\+|[-–] ?\d+|or \w+)"
+
 
 def has_few_levels(values: pd.Series) -> bool:
     """Whether the column's values repeat as a category's do."""
@@ -23,10 +26,13 @@ def kind_of(cells: pd.Series) -> Literal["numbers", "dates", "categories"]:
     """What most cells hold. Reading the column as that refuses the other cells.
 
     Many values that start with a digit, such as `12.5 kg`, count as numbers, so that
-    their units are refused and they do not become as many levels.
+    their units are refused and they do not become as many levels. A few numbers beside
+    a range, such as 0, 1, 2 and `3+`, are categories.
     """
     present = cells[~numbers.is_missing(cells)]
     if present.empty or numbers.is_numeric(present):
+        if has_few_levels(present) and present.str.fullmatch(_RANGE).any():
+            return "categories"
         return "dates" if dates.is_packed(present) else "numbers"
     if dates.is_dated(present):
         return "dates"

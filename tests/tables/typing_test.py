@@ -45,6 +45,7 @@ def written(tmp_path):
 COLUMNS = [
     (["1Fam", "2fmCon", "Duplex"], "categories", ["1Fam", "2fmCon", "Duplex"]),
     (["12years", ">16years"], "categories", ["12years", ">16years"]),
+    (["0", "1", "2", "3+"], "categories", ["0", "1", "2", "3+"]),
     (["EU", "NA", "AS", ""], "categories", ["EU", "NA", "AS", None]),
     (["EMEA", "NA", "?"], "categories", ["EMEA", "NA", None]),
     (["K", "Na", "NA"], "categories", ["K", "Na", None]),
