@@ -175,7 +175,7 @@ def _use_compilation_cache() -> None:
 
 
 def shows_progress() -> bool:
-    """Bars are for a terminal. In a log they would be hundreds of lines."""
+    """Whether to draw progress bars: on a terminal, and never into a log."""
     return sys.stderr.isatty()
 
 

@@ -73,7 +73,7 @@ def _written(flags: Flags) -> tuple:
     import numpy as np
 
     from ppd_icl import GP, PPDRegressor
-    from ppd_icl.stock import accuracy, compiler, translation
+    from ppd_icl.stock import accuracy, compiler
 
     names = "construction", "step", "normalize", "lengthscale", "amplitude", "noise"
     given = {name: getattr(flags, name) for name in (*names, "bins")}
@@ -102,7 +102,6 @@ def _written(flags: Flags) -> tuple:
         weights = construction.build(gp, depth, rows=flags.rows)
     else:
         build = functools.partial(options.weights, gp)
-        translation.check(build(options.depth))
         depth = flags.depth or accuracy.enough_depth(
             build, gp, flags.rows, edges, compiler.MAX_LAYERS
         )

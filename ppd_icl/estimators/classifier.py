@@ -13,7 +13,12 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ppd_icl.errors import expect, require
 from ppd_icl.estimators import storage
-from ppd_icl.estimators.observed import all_or_nothing, arguments_of, check_order
+from ppd_icl.estimators.observed import (
+    CheckedScore,
+    all_or_nothing,
+    arguments_of,
+    check_order,
+)
 from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.support import files, limits, naming
 from ppd_icl.tables.schema import Features, Schema, familiar
@@ -42,7 +47,7 @@ def _restored_classes(stored: Any) -> NDArray:
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class PPDClassifier(ClassifierMixin, BaseEstimator):
+class PPDClassifier(CheckedScore, ClassifierMixin, BaseEstimator):
     """Gaussian process classification, by `expectation_propagation`'s forward pass.
 
     The function is the log of a class's odds. With more than two classes each is set
@@ -154,16 +159,6 @@ class PPDClassifier(ClassifierMixin, BaseEstimator):
             "some rows have no probabilities; use the default depth and precision",
         )
         return self.classes_[log_p.argmax(1)]
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of rows whose likeliest class is their own.
-
-        Args:
-          X, y: the rows to score, as for `fit`.
-          sample_weight: each row's weight in the score, [q].
-        """
-        check_order(X, y=y, sample_weight=sample_weight)
-        return super().score(X, familiar(y), sample_weight)
 
     def save(self, path: files.PathLike) -> None:
         """Writes the fitted model, training rows included, as one JSON file.

@@ -86,7 +86,7 @@ def row_names(y: Any, count: int, first: int = 0) -> NDArray:
 
 
 def check_order(X: Any, **others: Any) -> None:
-    """Rows are paired by position, so pandas objects must not be in other orders."""
+    """Refuses pandas objects that have the same index in different orders."""
     indexed = [
         (name, each.index)
         for name, each in ({"X": X} | others).items()
@@ -210,7 +210,21 @@ def arguments_of(estimator: BaseEstimator) -> dict[str, Any]:
     }
 
 
-class Tabular(RegressorMixin, BaseEstimator):
+class CheckedScore:
+    """Goes before scikit-learn's mixin, whose `score` pairs rows by position."""
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """A regressor's R², or the share of rows whose class a classifier gets right.
+
+        Args:
+          X, y: the rows to score, as for `fit`.
+          sample_weight: each row's weight in the score, [q].
+        """
+        check_order(X, y=y, sample_weight=sample_weight)
+        return super().score(X, familiar(y), sample_weight)  # type: ignore[misc]
+
+
+class Tabular(CheckedScore, RegressorMixin, BaseEstimator):
     """Once it is fitted it has these attributes, and can `_answer`."""
 
     features_: Features
@@ -272,16 +286,6 @@ class Tabular(RegressorMixin, BaseEstimator):
     ) -> Predictive:
         """For queries that are checked, and with no warning."""
         raise NotImplementedError
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R² of the predictive mean.
-
-        Args:
-          X, y: the rows to score, as for `fit`.
-          sample_weight: each row's weight in the score, [q].
-        """
-        check_order(X, y=y, sample_weight=sample_weight)
-        return super().score(X, familiar(y), sample_weight)
 
     def training_table(self) -> tuple[pd.DataFrame, Any]:
         """The rows that predictions are conditioned on, under their names.

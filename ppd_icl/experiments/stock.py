@@ -72,9 +72,8 @@ def compiled() -> stock.Compiled:
     """The paper's construction, on the bins that training uses."""
     gp = TaskDistribution(d=FEATURES).typical_gp()
     edges = stock.compiler.default_edges(gp, BINS)
-    with warnings.catch_warnings(
-        action="ignore", category=PPDWarning
-    ):  # It is shallow.
+    # At this depth it is far from the exact GP, which is what training may mend.
+    with warnings.catch_warnings(action="ignore", category=PPDWarning):
         return stock.compile(_RICHARDSON(gp, DEPTH), gp, ROWS, edges)
 
 

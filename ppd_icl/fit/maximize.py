@@ -263,7 +263,12 @@ def _one_blas_thread() -> Iterator[None]:
 def searching(
     mesh: Mesh, rows: int, head: int | None = None, searches: int = 1
 ) -> Iterator[Starter]:
-    """`head` is the chain rule's, and `searches` about how many there will be."""
+    """The threads and the progress bar that a fit's searches share.
+
+    Args:
+      head: under the chain rule, how many rows enter jointly.
+      searches: about how many there will be, for the bar's total.
+    """
     is_small = (rows if head is None else head) <= _ONE_THREAD_ROWS
     style: dict[str, Any] = {"delay": _PATIENCE, "leave": False, "miniters": 0}
     style["bar_format"] = "{l_bar}{bar}| {n}/{total} stages [{elapsed}]"

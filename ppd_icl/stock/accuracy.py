@@ -14,6 +14,7 @@ from ppd_icl import bins, kernels
 from ppd_icl.errors import InputError, warn
 from ppd_icl.gp import exact
 from ppd_icl.kernels import GP
+from ppd_icl.stock import translation
 from ppd_icl.stock.compiled import RADIUS, Compiled, usual_crowding
 from ppd_icl.support import sharding
 from ppd_icl.tasks import Context, Task
@@ -46,14 +47,14 @@ class Rows(NamedTuple):
 
 
 PRIOR = Rows(1.0, tables=8)
-KINDS = PRIOR, *map(Rows, (4.0, 2.0, 0.5, 0.2, 0.02, 0.0)), Rows(0.2, RADIUS - 2)
+KINDS = PRIOR, *map(Rows, (4.0, 2.0, 0.5, 0.2, 0.02, 0.0)), Rows(0.2, RADIUS - 2.0)
 
 # For each kind of table, the mean TVs to the exact GP and to the weights.
 Errors = dict[Rows, NDArray]
 
 
 def task(gp: GP, rows: int, seed: Any, spread: Any, offset: Any) -> Task:
-    """Labels from the GP. At a spread of 1 the features are the paper's prior's."""
+    """A table with labels from the GP. `Rows` explains the spread and the offset."""
     d, keys = len(gp.lengthscale), jax.random.split(jax.random.key(seed))
     x = spread * jax.random.normal(keys[0], (rows + QUERIES, d)) / 0.8 + offset
     x *= gp.lengthscale[None] / d**0.5
@@ -76,9 +77,7 @@ def _answers(kind: Rows, *model: Any) -> Iterator[tuple[Task, NDArray, NDArray]]
     """Each table, with the exact GP's bins and the weights' own, in float64."""
     for seed in range(1, kind.tables + 1):
         with sharding.float64_on_host():
-            found = jax.device_get(
-                _answer(*model, seed, kind.spread, 1.0 * kind.offset)
-            )
+            found = jax.device_get(_answer(*model, seed, kind.spread, kind.offset))
         yield found
 
 
@@ -89,9 +88,10 @@ def _tv(p: NDArray, q: NDArray) -> float:
 def enough_depth(
     build: Callable[[int], Transformer], gp: GP, rows: int, edges: NDArray, most: int
 ) -> int:
-    """The first of 32, 64, … at which the weights are near the exact GP."""
+    """The first depth of 32, 64, … at which `build`'s weights are near the exact GP."""
 
     def is_within(limit: float, weights: Transformer) -> bool:
+        translation.check(weights)  # Or minutes could go on what cannot compile.
         for kind in KINDS:
             gaps = (_tv(p, q) for _, p, q in _answers(kind, weights, gp, rows, edges))
             if any(total > limit * kind.tables for total in itertools.accumulate(gaps)):

@@ -214,7 +214,7 @@ class Compiled:
         return own | {"edges": self.edges.tolist(), "crowding": most}
 
     def _digest(self) -> str:
-        """Of all that decides an answer, whichever program wrote the files."""
+        """A SHA-256 of the settings and the weights, whatever their files' layout."""
         settings = self._settings() | {k: getattr(self.module, k) for k in _SIZES}
         total = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
         for _, weight in sorted(tensors(self.params).items()):
@@ -262,8 +262,9 @@ def check_folder(folder: files.PathLike) -> bool:
 def _migrated(compiled: Compiled) -> Compiled:
     """Version 1 has no digest, and its wide weights lose digits on crowded rows.
 
-    They stay within 0.02 in TV while the crowding times (amplitude / noise)⁴ is below
-    16,000, and their card holds for the prior's rows.
+    So its values are checked one by one, and it gets a limit on crowding: the prior's,
+    or 16,000 (noise / amplitude)⁴ if that is more. The second is an estimate of where
+    the TV nears 0.02, from 64 rows at a noise of 0.2.
     """
     module, gp, params = compiled.module, compiled.gp, compiled.params
     expect(all(np.isfinite(w).all() for w in (*params.values(), compiled.edges)))

@@ -113,7 +113,7 @@ def inverse_root(low: float, high: float) -> list[tuple[float, float]]:
 def slope() -> dict[int, float]:
     """Weights w with Σ w_k exp(kt) ≈ t, to one part in 10⁶, for |t| up to the reach.
 
-    They are fitted at Chebyshev nodes, which is 32 times as close as a Taylor series.
+    They are fitted at Chebyshev nodes, which errs far less than a Taylor series.
     """
     t, k = _REACH * np.cos(np.arange(32) * np.pi / 64)[:, None], np.arange(1, 4)
     w = np.linalg.lstsq(2 * np.sinh(t * k) / t, np.ones(len(t)), rcond=None)[0]

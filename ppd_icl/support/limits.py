@@ -25,6 +25,7 @@ MAX_ROTATED = 8
 
 
 def check_cells(count: int) -> None:
+    """Refuses a table with more cells than the limit."""
     require(
         count <= MAX_CELLS,
         f"the data have more than {MAX_CELLS:,} cells, which is the limit; use fewer "

@@ -121,7 +121,7 @@ def unpacked(values: pd.Series) -> pd.Series | None:
 
 
 def is_packed(values: pd.Series) -> bool:
-    """Whether these numbers are dates: as numbers, they would jump when a year ends.
+    """Whether a column of numbers holds dates, such as 20120131 or 2012.01.
 
     With no day, they must vary in month and year. 2010.1 and 2011.1 fit by chance.
     """
@@ -136,7 +136,7 @@ def is_packed(values: pd.Series) -> bool:
 
 
 def _is_short_month(cell: str) -> bool:
-    """Such as Nov-21, which spreadsheets show for a month, or for a day."""
+    """Whether a cell is like Nov-21, which spreadsheets show for a month or a day."""
     found = re.fullmatch(r"([a-z]+)[-/ ]\d\d|\d\d?[-/]([a-z]+)", cell.lower())
     return bool(found and _WORDS.get(found[1] or found[2], "").lower().startswith("%b"))
 
@@ -164,7 +164,7 @@ def _readings(cells: pd.Series, form: str | None) -> dict[str, pd.Series]:
 
 
 def _in_their_century(dates: pd.Series, place: str) -> pd.Series:
-    """Two-digit years, with none in the far future. Python puts 68 in 2068."""
+    """Moves two-digit years out of the far future, where Python puts 68 as 2068."""
     now = datetime.date.today().year
     dates = dates.mask(dates.dt.year > now + _AHEAD, dates - pd.DateOffset(years=100))
     first, last = dates.min().year, dates.max().year
@@ -230,7 +230,7 @@ def to_days(values: pd.Series) -> NDArray:
 
 
 def from_days(days: NDArray) -> pd.Series:
-    """As durations. Long ones are rounded to 10 µs, which is more than floats lose."""
+    """Days as durations: to the nanosecond if all are short, and else to 10 µs."""
     ticks = days * _MICROSECONDS_A_DAY
     if not (abs(days) > 10).any() and (np.round(1000 * ticks) % 10_000 > 0).any():
         return pd.Series(np.round(1000 * ticks).astype("timedelta64[ns]"))

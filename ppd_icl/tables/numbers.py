@@ -54,7 +54,7 @@ def _split_sign(cell: str) -> tuple[str, str]:
 
 
 def _bare(cells: pd.Series) -> tuple[pd.Series, pd.Series]:
-    """The cells without any currency or per cent signs, and those that have one's."""
+    """The cells without currency or per cent signs, and each sign that was there."""
     cells = _normal(cells)
     if not any(map("".join(cells).__contains__, _SIGNS)):
         return cells, cells[:0]
@@ -129,7 +129,10 @@ class Parser:
         return self.marks.setdefault(column, mark)
 
     def _unsigned(self, cells: pd.Series, column: int, name: str) -> pd.Series:
-        """Without the sign that the column has. Beside 5%, 0.1 could be 10%."""
+        """The cells without their column's currency or per cent sign.
+
+        A second sign is refused. So is a bare number beside per cents: 0.1 may be 10%.
+        """
         bare, signs = _bare(cells)
         if len(signs):
             self.signs.setdefault(column, signs.iloc[0])

@@ -51,14 +51,19 @@ def _refuse_summary_rows(source: Source, cells: pd.DataFrame) -> None:
 
 
 def _cells(source: Source, features: int) -> pd.DataFrame:
-    """With no `features` named, every column is read as one, and counts as one."""
+    """A file's cells as text, unless it is past a limit on rows, features or cells.
+
+    Args:
+      features: how many are named. With 0, every column counts.
+    """
     rows, width = source.count(limits.MAX_ROWS + 1), len(source.columns)
     limits.check_table(rows, features)
     limits.check_cells(rows * (features or width))
     if not features and width > 2 * limits.MAX_FEATURES:
         first = next(source.batches(9), pd.DataFrame()).items()
         count = sum(numbers.is_numeric(own) and own.nunique() > 1 for _, own in first)
-        limits.check_table(1, count if count > 2 * limits.MAX_FEATURES else 1)
+        if count > 2 * limits.MAX_FEATURES:  # Too many, whichever are left out later.
+            limits.check_table(1, count)
     batches = [cells[(cells != "").any(axis=1)] for cells in source.batches(2**16)]
     require(batches, f"{source.path} has a header and no rows; add the data")
     return pd.concat(batches)

@@ -107,13 +107,11 @@ def _has_text(values: pd.Series) -> bool:
 
 
 def _parsed(values: pd.Series, own: str | None) -> tuple[str, pd.Series]:
-    """Text, read as the commands read it."""
+    """`_typed` for a column of text, which is read as the commands read a file."""
     cells, name = _cells(values), str(values.name)
     cells = cells if cells.index.is_unique else cells.reset_index(drop=True)
-    kind = text.kind_of(cells)
-    if own in (DATE, ZONED):
-        kind = "dates"
-    elif own in (NUMBER, UNKNOWN) and (kind != "dates" or numbers.is_numeric(cells)):
+    kind = "dates" if own in (DATE, ZONED) else text.kind_of(cells)
+    if own in (NUMBER, UNKNOWN) and (kind != "dates" or numbers.is_numeric(cells)):
         kind = "numbers"
     try:
         if kind == "dates":
