@@ -39,6 +39,12 @@ class Reader:
         self.parser = numbers.Parser(str(source.path), source.separator, decimal)
         self.forms: dict[int, str | None] = {}
 
+    def without_codes(self, cells: pd.Series) -> pd.Series:
+        """A column's cells, with those emptied that hold a code for a missing value."""
+        if not self.missing:
+            return cells
+        return cells.mask(pd.to_numeric(cells, errors="coerce").isin(self.missing), "")
+
     def numbers(self, cells: pd.DataFrame, i: int) -> pd.Series:
         values = self.parser.parse(cells, i, self.source.columns[i])
         values[np.isin(values, self.missing or ())] = np.nan
@@ -49,7 +55,7 @@ class Reader:
             return f"{self.source.path}, row {line}, column {self.source.columns[i]!r}"
 
         form = self.date_format or self.forms.get(i)
-        found, self.forms[i] = dates.parse(cells[i], form, where)
+        found, self.forms[i] = dates.parse(self.without_codes(cells[i]), form, where)
         return found
 
     def durations(self, cells: pd.DataFrame, i: int) -> pd.Series:
@@ -57,13 +63,15 @@ class Reader:
         return dates.from_days(self.numbers(cells, i).to_numpy()).set_axis(cells.index)
 
     def categories(self, cells: pd.DataFrame, i: int) -> pd.Series:
-        return text.categories(cells[i])
+        return text.categories(self.without_codes(cells[i]))
 
     def kind(self, cells: pd.Series) -> str:
-        """`text.kind_of`, but what fits the given format holds dates.
+        """Whether a column holds "numbers", "dates" or "categories".
 
-        A number fits only with all its digits.
+        It holds dates if it fits `date_format`, as a number does only with all its
+        digits. Otherwise `text.kind_of` decides.
         """
+        cells = self.without_codes(cells)
         if self.date_format:
             first = cells[~numbers.is_missing(cells)].head(9)
             found = dates.read(first, self.date_format)

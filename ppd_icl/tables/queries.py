@@ -71,7 +71,9 @@ class QueryFile:
         source, kinds = self.source, map(self.schema.kind, range(len(self.features)))
         reader = Reader(source, self.decimal, self.date_format, self.missing)
         # The schema knows which of a category's cells are levels.
-        others: dict[str, Callable] = {CATEGORY: lambda cells, i: cells[i]}
+        others: dict[str, Callable] = {
+            CATEGORY: lambda cells, i: reader.without_codes(cells[i])
+        }
         others |= {DURATION: reader.durations}
         others |= dict.fromkeys((DATE, ZONED), reader.dates)
         methods = {i: others.get(k) for i, k in zip(self.features, kinds, strict=True)}

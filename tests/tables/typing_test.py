@@ -179,6 +179,25 @@ def test_the_command_takes_missing_for_the_data_and_the_queries(written, command
         assert pd.read_csv("o.csv")["mean"].isna().sum() == empty
 
 
+def test_a_code_is_missing_among_categories_and_dates_too(written):
+    path = written(a=[1, 2, -999], b=[20120131, 20120201, -999])
+    told = {"categorical": ["a"], "missing": [-999]}
+    X = read_observations(path, "y", ["b"], adaptive=True, **told)[0]
+    assert (schema := Schema.of(X)).levels == {1: ("1", "2")}
+    queries = QueryFile(path, list(X), schema=schema, missing=[-999])
+    expected = [[*days("2012-01-31"), 0], [*days("2012-02-01"), 1], [np.nan, np.nan]]
+    np.testing.assert_array_equal(next(queries.batches(3)).x, expected)
+
+
+def test_a_plot_does_not_compare_counts_that_lack_their_exposure(written, refused):
+    path = written(a=[1, 2, 4], b=[3, 1, 2], c=[0.5, 2, 1], years=[1, 2, 5])
+    pd.read_csv(path).drop(columns="years").to_csv("new.csv", index=False)
+    assert "need their exposure" in refused(
+        "predict --data=t.csv --target=y --likelihood=poisson --exposure_column=years "
+        "--queries=new.csv --plot=p.png"
+    )
+
+
 def test_a_code_among_its_like_is_a_number(written):
     assert (
         len(read_training(written(a=[400, 999, 700], y=[-99, 20, -50]), "y")[1]) == 12
