@@ -309,6 +309,16 @@ def test_rows_too_crowded_for_a_network_are_refused(compiled):
         limited.inputs(x / 1000, y, queries)
 
 
+@pytest.mark.slow
+def test_a_network_that_is_measured_to_fail_on_crowded_rows_refuses_them(command):
+    """On rows that are one point, float32 takes momentum far from its weights."""
+    assert command("compile --construction=momentum --output=m")[0] == 0
+    compiled, x = stock.load("m"), np.random.default_rng(0).normal(0, 0.5, (72, 4))
+    assert gaps_to_the_exact_gp(compiled, GP(np.full(4, 0.8)), x).mean() < 0.02
+    with pytest.raises(InputError, match="too crowded"):
+        compiled.inputs(0 * x[8:], np.zeros(64), x[:8])
+
+
 def test_version_1_refuses_the_crowded_rows_that_its_card_misses(tmp_path):
     shutil.copytree(ROOT / "tests/stored/compiled-v1", folder := tmp_path / "m")
     setting("gp", {"lengthscale": [0.8] * 16, "amplitude": 1, "noise": 0.1})(folder)
