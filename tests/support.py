@@ -31,6 +31,12 @@ def slow(*cases):
     return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
+def long(*cases):
+    """Slow cases that `.ci/run` leaves out too."""
+    marks = [pytest.mark.slow, pytest.mark.long]
+    return [pytest.param(case, marks=marks) for case in cases]
+
+
 def problem(kernel=kernels.rbf, n=12, d=2, q=3, seed=0):
     rng = np.random.default_rng(seed)
     gp = GP(np.linspace(0.8, 1.3, d), 1.2, 0.5, kernel)

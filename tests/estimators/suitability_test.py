@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from sklearn.linear_model import LinearRegression, PoissonRegressor
 from sklearn.model_selection import KFold, cross_val_predict
-from support import slow
+from support import long, slow
 
 from ppd_icl import PPDRegressor, cross_validate
 
@@ -65,7 +65,7 @@ def test_real_tables(name):
     assert ("uneven" if name == "mcycle" else "below 0") in said(table.iloc[:, 1:], y)
 
 
-@pytest.mark.parametrize("d", [2, *slow(1, 4, 8, 16)])
+@pytest.mark.parametrize("d", [2, *long(1, 4, 8, 16)])
 def test_draws_from_its_own_prior_are_seldom_doubted(d):
     rng, alarms = np.random.default_rng(d), 0
     for _ in range(41 if d == 2 else 100):

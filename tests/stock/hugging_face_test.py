@@ -1,4 +1,4 @@
-"""Someone else's code runs our weights. Only this test needs PyTorch."""
+"""Someone else's code runs our weights. Only these tests need PyTorch."""
 
 import re
 
@@ -11,15 +11,27 @@ import ppd_icl
 from ppd_icl import GP, bins, stock
 from ppd_icl.stock import compiled as folder
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
-def test_llama_for_causal_lm(command, tmp_path, monkeypatch):
-    torch = pytest.importorskip("torch")
-    transformers = pytest.importorskip("transformers")
 
-    def mean_tv(flags, d, n, expected, queries, **how):
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+@pytest.fixture
+def mean_tv(command, torch, transformers):
+    """Compiles, and measures `LlamaForCausalLM` against the bins that are expected."""
+
+    def measure(flags, d, n, expected, queries, **how):
         assert command(f"compile --rows={n} --output=m {flags}")[0] == 0
         model = transformers.LlamaForCausalLM.from_pretrained("m", **how)
+        assert model.dtype == torch.float32
         compiled, gaps = stock.load("m"), []
         sample = jax.jit(ppd_icl.TaskDistribution(d=d).sample, static_argnums=(1, 2))
         for seed in range(100, 116):
@@ -31,42 +43,48 @@ def test_llama_for_causal_lm(command, tmp_path, monkeypatch):
             gaps.append(abs(found - expected(task, compiled.edges)).sum(1) / 2)
         module = compiled.module
         sizes = module.layers, module.width, compiled.parameters
-        print(
-            flags, n, how, sizes, np.mean(gaps), np.max(gaps), file=figures, flush=True
-        )
-        assert model.dtype == torch.float32
+        with open("figures.txt", "a") as figures:
+            print(flags, n, how, sizes, np.mean(gaps), np.max(gaps), file=figures)
         return np.mean(gaps)
 
-    def exact(task, edges):
-        return bins.integrate(task.truth, edges).probabilities
+    return measure
 
-    def by(weights):
-        def expected(task, edges):
-            normal = ppd_icl.moments(
-                ppd_icl.forward(weights, task.context, task.queries)
-            )
-            return ppd_icl.bin_head(normal, edges).probabilities
 
-        return expected
+def exact(task, edges):
+    return bins.integrate(task.truth, edges).probabilities
 
-    with (tmp_path / "figures.txt").open("w") as figures:
-        for d, n in ((4, 64), (8, 128)):
-            assert np.log(mean_tv(f"--d={d}", d, n, exact, 32)) <= -5
-        assert (
-            np.log(mean_tv("--d=4", 4, 64, exact, 32, attn_implementation="eager"))
-            <= -5
-        )
-        weights = ppd_icl.richardson(GP(np.full(8, 0.8)), 32)
-        assert (
-            mean_tv(
-                "--d=8 --construction=richardson --depth=32", 8, 512, by(weights), 4
-            )
-            < 1e-3
-        )
-        weights = ppd_icl.load_model(name := "rbf-d16-L32-n512").weights
-        assert mean_tv(f"--checkpoint={name}", 16, 512, by(weights), 4) < 1e-3
 
-    # Our block against theirs, on random weights, with positions and a causal mask.
+def by(weights):
+    def expected(task, edges):
+        normal = ppd_icl.moments(ppd_icl.forward(weights, task.context, task.queries))
+        return ppd_icl.bin_head(normal, edges).probabilities
+
+    return expected
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_llama_for_causal_lm_gives_the_exact_gp(mean_tv, attention):
+    found = mean_tv("--d=4", 4, 64, exact, 32, attn_implementation=attention)
+    assert np.log(found) <= -5
+
+
+def test_llama_for_causal_lm_runs_a_sequence_for_each_query(mean_tv):
+    weights = ppd_icl.richardson(GP(np.full(4, 0.8)), 32)
+    flags = "--d=4 --construction=richardson --depth=32"
+    assert mean_tv(flags, 4, 64, by(weights), 4) < 1e-3
+
+
+@pytest.mark.long
+def test_llama_for_causal_lm_on_hundreds_of_rows(mean_tv):
+    assert np.log(mean_tv("--d=8", 8, 128, exact, 32)) <= -5
+    weights = ppd_icl.richardson(GP(np.full(8, 0.8)), 32)
+    flags = "--d=8 --construction=richardson --depth=32"
+    assert mean_tv(flags, 8, 512, by(weights), 4) < 1e-3
+    weights = ppd_icl.load_model(name := "rbf-d16-L32-n512").weights
+    assert mean_tv(f"--checkpoint={name}", 16, 512, by(weights), 4) < 1e-3
+
+
+def test_our_block_is_theirs_with_positions_and_a_causal_mask(torch, transformers):
     module, rng = stock.Llama(3, 24, 2, 8, 20, 7), np.random.default_rng(0)
     params = {
         k: rng.normal(0, 0.3, v).astype("float32") for k, v in module.shapes.items()
@@ -82,7 +100,9 @@ def test_llama_for_causal_lm(command, tmp_path, monkeypatch):
     expected = theirs(inputs_embeds=torch.tensor(z[None])).logits[0].detach()
     np.testing.assert_allclose(found[0], expected, atol=2e-6)
 
-    # The manual's examples that need PyTorch. The second does without this package.
+
+@pytest.mark.usefixtures("torch", "transformers")
+def test_the_examples_in_the_manual_and_on_the_card(command, monkeypatch):
     assert command("compile --output=gp-llama")[0] == 0
     released = ROOT.glob("tests/stored/manual-*/stock.md")
     for page in (*released, ROOT / "docs/stock.md"):
