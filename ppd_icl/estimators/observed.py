@@ -211,7 +211,7 @@ def arguments_of(estimator: BaseEstimator) -> dict[str, Any]:
 
 
 class CheckedScore:
-    """Goes before scikit-learn's mixin, whose `score` pairs rows by position."""
+    """A `score` that refuses shuffled indexes. List it before scikit-learn's mixin."""
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """A regressor's R², or the share of rows whose class a classifier gets right.

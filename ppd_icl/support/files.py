@@ -109,7 +109,7 @@ def check_folder(path: PathLike, command: str, is_ours: bool = False) -> None:
 
 
 def claim_folder(path: PathLike, command: str, is_ours: bool = False) -> None:
-    """`check_folder`, after which the folder exists and is marked as this command's."""
+    """Creates a folder and marks it as this command's, if `check_folder` allows it."""
     check_folder(path, command, is_ours)
     at(path).mkdir(parents=True, exist_ok=True)
     write_text(at(path) / MARKER, command + "\n")

@@ -107,7 +107,7 @@ def _has_text(values: pd.Series) -> bool:
 
 
 def _parsed(values: pd.Series, own: str | None) -> tuple[str, pd.Series]:
-    """`_typed` for a column of text, which is read as the commands read a file."""
+    """The kind and values of a column of text, read as the commands read a file."""
     cells, name = _cells(values), str(values.name)
     cells = cells if cells.index.is_unique else cells.reset_index(drop=True)
     kind = "dates" if own in (DATE, ZONED) else text.kind_of(cells)
