@@ -1,5 +1,6 @@
 """Settings for every test, and for the processes that tests start."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -13,8 +14,12 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 if metadata.version("jaxlib").startswith("0.10."):  # Later ones lack the faster way.
-    flags = os.environ.get("XLA_FLAGS", "")
-    os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false".strip()
+    os.environ["XLA_FLAGS"] = (
+        f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+        " --xla_cpu_parallel_codegen_split_count=1"  # pytest's workers fill the cores.
+    ).strip()
+# Tracing makes many small objects, which the garbage collector would keep scanning.
+gc.set_threshold(100_000)
 
 
 def pytest_configure(config):
