@@ -114,17 +114,35 @@ def working(dtype: Any, over: Mesh) -> Iterator[None]:
 
 
 @functools.cache
-def quickly_compiled(function: Callable, *static: str) -> Callable:
-    """`jit`, for a program of many small steps that is never called under another.
-
-    XLA's older code generator for CPUs compiles those in under half the time.
-    """
+def _quick_options() -> dict[str, Any] | None:
     options = {"xla_cpu_use_fusion_emitters": False}
     try:
-        jax.jit(lambda: 0, compiler_options=options)()
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:  # This XLA has only the newer one.
-        return jax.jit(function, static_argnames=static)
-    return jax.jit(function, static_argnames=static, compiler_options=options)
+        return None
+    return options
+
+
+@functools.cache
+def quickly_compiled(function: Callable, *static: str) -> Callable:
+    """`jit`, for a program of many small steps.
+
+    XLA's older code generator for CPUs compiles those in under half the time. Only an
+    outermost program can choose it, so traced arguments get the ordinary `jit`.
+    """
+
+    @functools.cache
+    def program(is_outermost: bool) -> Callable:
+        options = _quick_options() if is_outermost else None
+        return jax.jit(function, static_argnames=static, compiler_options=options)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        leaves = jax.tree.leaves(arguments)
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+        return program(not is_traced)(*arguments)
+
+    return call
 
 
 def float64_on_host() -> contextlib.AbstractContextManager[None]:
