@@ -22,7 +22,7 @@ LEVELS = [
     "constructions fit datasets plots",
     "certify models",
     "solvers training evaluation stock",
-    "adaptive",
+    "predictor",
     "estimators",
     "experiments",
 ]

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 
 import ppd_icl
+from ppd_icl.estimators import storage
 from ppd_icl.models.model import predict
 
 STORED = Path(__file__).parent / "stored"
@@ -66,12 +67,29 @@ def test_classifiers(name):
 
 
 def test_the_adaptive_estimator():
-    stored = json.loads((STORED / "answers-adaptive-v1.json").read_text())
-    fitted = ppd_icl.AdaptiveRegressor.load(STORED / "adaptive-v1.json")
+    stored = json.loads((STORED / "answers-adaptive-v2.json").read_text())
+    fitted = ppd_icl.AdaptiveRegressor.load(STORED / "adaptive-v2.json")
     found = fitted.predict_quantiles(fitted.training_table()[0][:4])
     expected = np.array(stored["quantiles"])
     sd = (expected[:, 2:] - expected[:, :1]) / 3.29  # From the 90% interval.
     assert np.max(abs(found - expected) / sd) <= TOLERANCE
+
+
+def test_an_earlier_adaptive_model_is_fitted_again_from_all_that_it_stored():
+    stored = json.loads((STORED / "adaptive-v1.json").read_text())
+    with pytest.warns(ppd_icl.PPDWarning, match="24 rows were fitted again"):
+        fitted = ppd_icl.AdaptiveRegressor.load(STORED / "adaptive-v1.json")
+    rows, (X, y) = storage.unpack(stored["rows"]), fitted.training_table()
+    np.testing.assert_array_equal(fitted.X_train_, rows["x"])
+    np.testing.assert_array_equal(y, rows["y"])
+    assert (list(X), y.name) == (stored["feature_names"], stored["target_name"])
+    assert fitted.get_params() == stored["params"]
+    fresh = ppd_icl.AdaptiveRegressor(**stored["params"]).fit(X, y)
+    found = fitted.predict_quantiles(X[:4])
+    np.testing.assert_allclose(found, fresh.predict_quantiles(X[:4]))
+    answers = json.loads((STORED / "answers-adaptive-v1.json").read_text())
+    low, _, high = np.transpose(answers["quantiles"])
+    assert np.all((low < found[:, 1]) & (found[:, 1] < high))
 
 
 def test_other_files_are_refused(tmp_path):

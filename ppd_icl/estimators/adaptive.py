@@ -1,24 +1,24 @@
 """`AdaptiveRegressor`: a distribution that suits the table, with no arguments."""
 
+import collections
 import dataclasses
 import numbers
 from collections.abc import Callable
 from typing import Any, Self
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn.utils import check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
-from ppd_icl.adaptive.design import Design
-from ppd_icl.adaptive.labels import Labels
 from ppd_icl.errors import expect, require, warn
 from ppd_icl.estimators import (
     adaptive_file,
     answers,
     diagnostics,
-    ensemble,
     findings,
+    in_jax,
     storage,
 )
 from ppd_icl.estimators.adaptive_file import Saved
@@ -33,6 +33,10 @@ from ppd_icl.estimators.observed import (
 )
 from ppd_icl.estimators.options import NEIGHBORS, Arguments, Options
 from ppd_icl.estimators.predictive import Predictive, warn_of
+from ppd_icl.predictor.encoder import Encoder
+from ppd_icl.predictor.fit import Spec
+from ppd_icl.predictor.histogram import Histogram
+from ppd_icl.predictor.table import BATCH, FittedTable, TablePosterior
 from ppd_icl.support import files, limits
 from ppd_icl.tables.schema import Features, Schema
 from ppd_icl.tables.units import is_constant
@@ -53,11 +57,6 @@ def _warn_about_labels(data: Observed) -> None:
             "the target is constant, so that constant is predicted, and its sd means "
             "nothing"
         )
-    elif np.isin(y, (0, 1)).all():
-        warn(
-            "the target is all 0 and 1, and this gives no class probabilities; use "
-            "likelihood=bernoulli in place of adaptive, or PPDClassifier"
-        )
     elif len(y) >= 10 and np.ptp(y) > 100 * np.ptp(rest):
         warn(
             f"the label {y[row]:g} in row {data.rows[row]} lies over 100 times as far "
@@ -65,14 +64,22 @@ def _warn_about_labels(data: Observed) -> None:
         )
 
 
+def _encoder(saved: Saved, neighbors: int | None) -> Encoder:
+    """A table with neighbours may have millions of rows, so it gets little padding."""
+    assert saved.seed is not None
+    found = Encoder(saved.x, saved.y, list(saved.features.schema.levels), saved.seed)
+    return dataclasses.replace(found, unit=8) if neighbors else found
+
+
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class AdaptiveRegressor(Tabular):
-    """A predictive distribution whose spread, skew and tails follow the table.
+    """A predictive distribution whose spread and shape follow the table.
 
-    It mixes three Gaussian processes, each with its own kernel and transform of the
-    labels, and each with attention to its own leave-one-out residuals. On few rows each
-    also averages over its hyperparameters. The features may hold dates, categories and
-    missing cells. No answer is certified, since no exact GP is its aim.
+    It averages four Gaussian processes, fits the size of their leave-one-out residuals,
+    and takes the distribution's shape from attention to rows with like predictions. So
+    it finds skew, heavy tails, ties, limits and several peaks. The features may hold
+    dates, categories and missing cells. No answer is certified, since no exact GP is
+    its aim.
 
     Args:
       bins: also give the probabilities of this many bins.
@@ -83,8 +90,9 @@ class AdaptiveRegressor(Tabular):
         hyperparameters and of missing cells.
 
     Attributes:
-      members_: a DataFrame with each member's `weight`; the `bend` of its transform,
-        which is 0 for none; and its `tail`, from 0 for a normal to about 1.
+      members_: a DataFrame with each member's `weight`. All share the `bend` of the
+        labels' transform, which is 0 for none, and the `tail`, from 0 for a nearly
+        normal one to 1 for Student's t with 3 degrees of freedom.
       coverage_: the share of the rows inside their 90% interval, when left out.
       neighbors_: the number in use, or None for all rows.
     """
@@ -113,10 +121,10 @@ class AdaptiveRegressor(Tabular):
 
     @property
     def _fitted_options(self) -> Options:
-        return type(self)(**self._saved.params)._options()
+        return type(self)(**self._saved.arguments)._options()
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Fits the members, their attention to residuals, and their weights.
+        """Fits the members, the spread, and the weights of the members and the heads.
 
         Args:
           X: [n, features], with NaN where a cell is missing. A DataFrame may hold
@@ -146,49 +154,66 @@ class AdaptiveRegressor(Tabular):
         if count:
             diagnostics.warn_if_crowded(data.x, count)
         seed = int(check_random_state(self.random_state).randint(2**31))
-        rng = np.random.default_rng(seed)
-        design = Design.of(data.x, list(features.schema.levels), rng)
-        fitted = self._ensemble(design, Labels(data.y), count, seed)
-        params = arguments_of(self)
+        arguments = arguments_of(self)
         if not isinstance(self.random_state, numbers.Integral):
-            params["random_state"] = None
-        self._keep(Saved(params, features, target_name, fitted))
+            arguments["random_state"] = None
+        saved = Saved(arguments, features, target_name, data.x, data.y, seed, None)
+        table = FittedTable.of(self._spec(count), _encoder(saved, count))
+        self._keep(saved._replace(fitted=table.params), table)
 
-    def _ensemble(
-        self, design: Design, labels: Labels, neighbors: int | None, seed: int
-    ) -> ensemble.Ensemble:
-        """A study of the parts replaces this."""
-        return ensemble.fit(design, labels, neighbors, seed)
+    def _spec(self, neighbors: int | None) -> Spec:
+        """The model's parts. A study of what they are worth replaces this."""
+        return Spec(neighbors=neighbors)
 
-    def _keep(self, saved: Saved) -> None:
-        first, options = saved.ensemble.first, self._options()
-        x, y, edges = first.design.x, first.labels.y, None
+    def _keep(self, saved: Saved, table: FittedTable) -> None:
+        x, y, edges, options = saved.x, saved.y, None, self._options()
         if options.bins:
-            ends: Any = options.bin_range
-            is_floored = first.labels.below_zero[0] < 1
-            ends = (
-                around_range(*first.labels.range, is_floored) if ends is None else ends
-            )
+            scale, given = table.encoder.rows.scale, options.bin_range
+            around = around_range(scale.low, scale.span, y.min() >= 0)
+            ends = around if given is None else given
             edges = np.linspace(ends[0], ends[1], options.bins + 1)
-        self._findings = found = findings.of(saved.ensemble)
-        self._saved, self._edges = saved, edges
+        self._findings = found = findings.of(table)
+        self._saved, self._table, self._edges = saved, table, edges
+        self._functions: dict[np.dtype, TablePosterior] = {}
         self.members_, self.coverage_ = found.members, found.coverage
         self.features_, self.target_name_ = saved.features, saved.target_name
-        self.X_train_, self.y_train_, self.neighbors_ = x, y, first.neighbors
+        self.X_train_, self.y_train_, self.neighbors_ = x, y, table.params.neighbors
         self.observed_, self.column_names_ = Observed(x, y, {}, np.arange(len(y))), {}
         saved.features.describe(self)
 
-    def describe(self) -> str:
-        """In four lines: the members' weights, the transform, noise and coverage."""
-        check_is_fitted(self)
-        return findings.in_words(self._findings, self._saved.ensemble)
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds no device arrays."""
+        state = super().__getstate__()
+        return state | {"_functions": {}} if "_functions" in state else state
 
-    def _predictive(self, distribution: Any) -> Predictive:
-        members, parts = self._saved.ensemble.members, distribution.parts
-        answered = np.isfinite(parts.centre + parts.scale).all(1)
-        # The members run side by side, and the attention to residuals is one layer.
-        counts = np.max([member.reader.counts() for member in members], 0) + 1
-        depth, layers = (np.full(len(answered), count) for count in counts)
+    def describe(self) -> str:
+        """What the fit found, in four lines: model, target, sd and coverage."""
+        check_is_fitted(self)
+        return findings.in_words(self._findings, self._table)
+
+    @property
+    def posterior_(self) -> TablePosterior:
+        """The fitted model as a JAX function, which `jit`, `vmap` and `grad` can pass.
+
+        It takes features [q, d] as `X_train_` has them, with no number missing. It
+        gives a distribution with `mean`, `sd`, `variance`, `quantile`, `cdf`,
+        `survival`, `log_density` and `crps`, in the target's units. It has the
+        precision that JAX is in, and is refused if float32 would change the answers.
+        """
+        check_is_fitted(self)
+        if (dtype := in_jax.precision()) not in self._functions:
+            with jax.core.eval_context():  # The first use may be inside a user's `jit`.
+                function = self._table.posterior(dtype)
+                if dtype == np.float32:
+                    x = in_jax.trials(self._table.encoder.completed(), self.features_)
+                    found, own = jax.device_get(function(x)), self._table.predict(x)
+                    in_jax.require_close(found, own, dtype, self._fitted_options)
+            self._functions[dtype] = function
+        return self._functions[dtype]
+
+    def _predictive(self, distribution: Histogram) -> Predictive:
+        answered = np.isfinite(distribution.mean)
+        depth, layers = (np.full(len(answered), n) for n in self._table.counts())
         unbounded = np.full(len(answered), np.inf), np.zeros_like(answered)
         binned = answers.integrated(distribution, self._edges)
         return Predictive(
@@ -201,12 +226,23 @@ class AdaptiveRegressor(Tabular):
         advance: Callable[[int], Any] = lambda count: None,
         **columns: NDArray,
     ) -> Predictive:
-        return self._predictive(self._saved.ensemble.predict(queries, advance))
+        return self._predictive(self._table.predict(queries, advance))
 
     def _left_out(self) -> tuple[Predictive, NDArray]:
         """Some rows, each as the others predict it; and their labels."""
-        distribution, y = self._saved.ensemble.left_out()
+        distribution, y = self._table.left_out()
         return self._predictive(distribution), y
+
+    def _summaries(
+        self, X: ArrayLike, summary: Callable[[Predictive], NDArray]
+    ) -> NDArray:
+        """A summary of each query, in batches, since whole distributions are large."""
+        x, parts, doubts = self._queries(X), [], collections.Counter[str]()
+        for batch in np.split(x, range(BATCH, len(x), BATCH)):
+            parts.append(summary(predictive := self._answer(batch)))
+            doubts += predictive.doubts()
+        warn_of(doubts)
+        return np.concatenate(parts)
 
     def predict_distribution(self, X: ArrayLike) -> Predictive:
         """The whole predictive distribution at each query.
@@ -225,8 +261,8 @@ class AdaptiveRegressor(Tabular):
           X: the queries, [q, features]. A DataFrame's columns are matched by name.
           return_std: also the sd, [q]. It includes the noise.
         """
-        predictive = self.predict_distribution(X)
-        return (predictive.mean, predictive.sd) if return_std else predictive.mean
+        mean, sd = self._summaries(X, lambda p: np.column_stack([p.mean, p.sd])).T
+        return (mean, sd) if return_std else mean
 
     def predict_quantiles(
         self, X: ArrayLike, quantiles: ArrayLike = (0.05, 0.5, 0.95)
@@ -237,7 +273,7 @@ class AdaptiveRegressor(Tabular):
           X: the queries, [q, features]. A DataFrame's columns are matched by name.
           quantiles: their levels, from 0 to 1.
         """
-        return quantiles_of(self.predict_distribution(X), quantiles)
+        return self._summaries(X, lambda found: quantiles_of(found, quantiles))
 
     def save(self, path: files.PathLike) -> None:
         """Writes the fitted model, training rows included, as one JSON file.
@@ -252,6 +288,9 @@ class AdaptiveRegressor(Tabular):
     def load(cls, path: files.PathLike, **changes: Any) -> Self:
         """Reads what `save` wrote, with no new fit. The file can name no code.
 
+        A file of version 1 holds an earlier model. Its rows are fitted again, with a
+        warning.
+
         Args:
           path: the file.
           changes: a new `bins` or `bin_range`.
@@ -264,7 +303,17 @@ class AdaptiveRegressor(Tabular):
         )
         saved = adaptive_file.read(path)
         with files.damage_reported(path, storage.CURE):
-            expect(saved.params.keys() == cls().get_params().keys())
-            restored = cls(**saved.params | changes)
-            restored._keep(saved._replace(params=saved.params | changes))
+            expect(saved.arguments.keys() == cls().get_params().keys())
+        saved = saved._replace(arguments=saved.arguments | changes)
+        restored = cls(**saved.arguments)
+        if saved.fitted:
+            encoder = _encoder(saved, saved.fitted.neighbors)
+            restored._keep(saved, FittedTable(encoder, saved.fitted))
+            return restored
+        data = Observed(saved.x, saved.y, {}, np.arange(len(saved.y)))
+        restored._fit(data, saved.features, saved.target_name)
+        warn(
+            f"{path} holds an earlier model, so its {len(saved.y):,} rows were fitted "
+            "again, and the answers differ; save it again to keep this fit"
+        )
         return restored

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 from flax import struct
 from jax import Array
 from numpy.typing import NDArray
@@ -15,9 +14,11 @@ from ppd_icl import likelihoods
 from ppd_icl.constructions import newton_schulz
 from ppd_icl.constructions.record import Construction
 from ppd_icl.distributions import Mixture, Normal
-from ppd_icl.errors import InputError, require
+from ppd_icl.errors import InputError
 from ppd_icl.estimators.fitted import Fitted
+from ppd_icl.estimators.options import Options
 from ppd_icl.gp import error_bars
+from ppd_icl.predictor import runner
 from ppd_icl.solvers.solver import Solver
 from ppd_icl.support import sharding
 from ppd_icl.tables.schema import Features
@@ -33,7 +34,8 @@ class Absent(InputError, AttributeError):
     """This model has no such attribute, and `hasattr` says so."""
 
 
-def _precision() -> np.dtype:
+def precision() -> np.dtype:
+    """The precision that JAX is in now."""
     return np.dtype(jnp.result_type(float))
 
 
@@ -55,15 +57,7 @@ class InUnits:
     inner: np.dtype = static()
 
     def __call__(self, x: Any) -> Normal | Mixture:
-        require(
-            self.dtype <= _precision(),
-            "this posterior is in float64; call it under `with jax.enable_x64(True)`",
-        )
-        require(
-            not isinstance(x, pd.DataFrame) and np.shape(x)[1:] == (self.width,),
-            f"the posterior takes an array [queries, {self.width}], with the features "
-            "as `X_train_` has them; use predict_distribution for a DataFrame",
-        )
+        runner.check_queries(x, self.width, self.dtype)
         return self._answer(jnp.asarray(x, self.dtype))
 
     @jax.jit
@@ -129,13 +123,13 @@ def context(fitted: Fitted) -> Context:
 
 def posterior(fitted: Fitted, x: NDArray, features: Features) -> InUnits:
     """In the precision that JAX is in now. x has the rows, in the table's units."""
-    dtype = _precision()
+    dtype = precision()
     if dtype not in fitted.functions:
         with jax.core.eval_context():  # The first use may be inside a user's `jit`.
             source = _at_one_depth(fitted, "posterior_")
             function = _function(source, features.width, dtype)
             if source is not fitted or dtype == np.float32:
-                _require_close(function, fitted, _trials(x, features))
+                _compare(function, fitted, trials(x, features))
         fitted.functions[dtype] = function
     return fitted.functions[dtype]
 
@@ -151,7 +145,7 @@ def _function(fitted: Fitted, width: int, dtype: np.dtype) -> InUnits:
     return InUnits(solver, units, added, width, options.has_bars, dtype, inner)
 
 
-def _trials(x: NDArray, features: Features) -> NDArray:
+def trials(x: NDArray, features: Features) -> NDArray:
     """Some rows, moved a little, so that no two neighbours are equally near."""
     rows = x[np.arange(_TRIALS) * len(x) // _TRIALS]
     moves = np.random.default_rng(0).uniform(0, 0.01, rows.shape)
@@ -159,23 +153,29 @@ def _trials(x: NDArray, features: Features) -> NDArray:
     return rows + moves * (x.mean(0) - rows)
 
 
-def _require_close(function: InUnits, fitted: Fitted, x: NDArray) -> None:
+def _compare(function: InUnits, fitted: Fitted, x: NDArray) -> None:
     found, own = function(x), fitted.prepared.answer(fitted.units.features(x))
     found = jax.device_get(found.parts if isinstance(found, Mixture) else found)
     own = fitted.in_units(own._replace(variance=own.variance + function.added))
     mean, variance = (a.reshape(found.mean.shape) for a in own[:2])
+    require_close(found, Normal(mean, variance), function.dtype, fitted.options)
+
+
+def require_close(found: Any, own: Any, dtype: np.dtype, options: Options) -> None:
+    """Refuses a `posterior_` whose means and variances are not the estimator's own."""
+    mean, variance = own.mean, own.variance
     with np.errstate(all="ignore"):
         shift = abs(found.mean - mean) / np.sqrt(variance)
         gaps = np.maximum(shift, abs(found.variance / variance - 1))
     worst = np.nan_to_num(gaps, nan=np.inf)[variance > 0].max(initial=0)
     # Each of the two may use the tolerance.
-    if worst > 2 * fitted.options.tolerance:
+    if worst > 2 * options.tolerance:
         cure = (
             "use it under `with jax.enable_x64(True)`"
-            if function.dtype == np.float32
+            if dtype == np.float32
             else "give a larger noise or tolerance"
         )
         raise Absent(
-            f"in {function.dtype}, posterior_ is not within the tolerance of this "
+            f"in {dtype}, posterior_ is not within the tolerance of this "
             f"model's answers; {cure}"
         )

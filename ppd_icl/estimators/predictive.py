@@ -15,6 +15,7 @@ from ppd_icl.distributions import Normal
 from ppd_icl.errors import require, warn
 from ppd_icl.likelihoods.poisson import Counts
 from ppd_icl.likelihoods.tabulated import Binary, Tabulated
+from ppd_icl.predictor.histogram import Histogram
 from ppd_icl.support import sharding
 
 # A query's bins may miss this much mass before its answer is uncertified.
@@ -32,6 +33,9 @@ def _call(distribution: Any, name: str, *arguments: Any) -> Any:
 def _member(distribution: Any, name: str, *arguments: Any) -> NDArray:
     if (stored := vars(distribution).get(name)) is not None:
         return stored
+    if isinstance(distribution, Histogram):  # It runs in NumPy, and compiles nothing.
+        member = getattr(distribution, name)
+        return member(*arguments) if arguments else member
     with sharding.float64_on_host():
         return np.asarray(_call(distribution, name, *arguments))
 

@@ -1,6 +1,5 @@
 """A solver that has read a table, and any number of queries through it, in chunks."""
 
-import concurrent.futures
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -21,11 +20,11 @@ from ppd_icl.estimators.plans import Plan, Problem
 from ppd_icl.gp import error_bars, repeats
 from ppd_icl.gp.neighbors import Search
 from ppd_icl.kernels import GP
+from ppd_icl.predictor.runner import map_chunks
 from ppd_icl.solvers import kriging, mixture, neighbors
 from ppd_icl.solvers.solver import Solution, Solver
 from ppd_icl.support import limits, sharding
 from ppd_icl.tasks import Context
-from ppd_icl.transformer.forward import SLOTS
 
 # Up to this many rows a chunk's memory is small, and so is worth spending: more
 # queries wait to refill the slots, and a second chunk runs beside the first, since
@@ -254,56 +253,3 @@ def solve_chunk(mesh: Mesh, joint: bool, solver: Solver, chunk: tuple) -> Soluti
         return solver.solve(chunk[0], joint, *chunk[1:])
 
     return sharding.on_each_device(solve, mesh)(solver, chunk)
-
-
-def chunk_size(queries: int, largest: int) -> int:
-    """Queries on a device at a time. Each size is one more compilation."""
-    if queries <= 32:
-        return 1 if queries == 1 else 32
-    return largest if queries > 2 * largest else max(largest // 8, SLOTS)
-
-
-def map_chunks(
-    function: Callable[[Any], Any],
-    queries: NDArray,
-    mesh: Mesh,
-    advance: Callable[[int], Any] = lambda count: None,
-    is_light: bool = True,
-    rows: int = 1024,
-    gather: Callable[[NDArray], Any] = lambda chunk: chunk,
-    is_batched: bool = False,
-) -> Any:
-    """`function` on each chunk, in the queries' precision, split over the mesh.
-
-    Args:
-      advance: is told how many more queries are done.
-      is_light: a chunk takes little memory.
-      rows: that each query attends to.
-      gather: runs on the host, and gives what `function` takes.
-      is_batched: it calls LAPACK on a batch, so it runs `sharding.alone`.
-    """
-    each = -(-len(queries) // mesh.size)
-    largest = sharding.chunk(mesh, rows) if is_light else SLOTS
-    size = mesh.size * chunk_size(each, largest)
-    chunks = np.split(queries, range(size, len(queries), size))
-    call = functools.partial(sharding.alone, function) if is_batched else function
-
-    def run(chunk: NDArray) -> Any:
-        padded = np.pad(chunk, ((0, size - len(chunk)), (0, 0)), "edge")
-        with sharding.working(chunk.dtype, mesh):
-            return jax.device_get(call(sharding.scatter(gather(padded), mesh)))
-
-    if len(chunks) == 1:  # A thread takes longer to start than one query to answer.
-        result = jax.tree.map(lambda a: a[: len(queries)], run(queries))
-        advance(len(queries))
-        return result
-    # On several devices, two programs that start in different orders could deadlock.
-    threads = 2 if is_light and mesh.size == 1 else 1
-    pool, results = concurrent.futures.ThreadPoolExecutor(threads), []
-    try:
-        for chunk, result in zip(chunks, pool.map(run, chunks), strict=True):
-            results.append(result)
-            advance(len(chunk))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(queries)], *results)

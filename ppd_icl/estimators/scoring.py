@@ -29,8 +29,8 @@ def pointwise(
     if labels.is_binary:
         return table.assign(brier=predictive.crps(y), log_score=log_score)
     low = predictive.cdf(y - 1) if labels.is_discrete else high
-    if getattr(predictive.distribution, "moved", 0):  # It has a mass at 0.
-        low = np.where(y == 0, 0, low)
+    if hasattr(predictive.distribution, "probability"):  # It may have atoms.
+        low = high - predictive.distribution.probability(y)
     if censored is None:
         table["crps"] = predictive.crps(y)
     else:  # A distance from a value that is not known has no meaning.

@@ -1,25 +1,14 @@
-"""The adaptive estimator with some of its three parts left out."""
+"""The adaptive estimator with some of its parts left out."""
 
 import dataclasses
 
-import numpy as np
-
-from ppd_icl.adaptive.design import Design
-from ppd_icl.adaptive.labels import Labels
-from ppd_icl.adaptive.search import Parts
-from ppd_icl.estimators import ensemble
+from ppd_icl.errors import require, require_choice
 from ppd_icl.estimators.adaptive import AdaptiveRegressor
-from ppd_icl.estimators.member import Member
+from ppd_icl.predictor.fit import Spec
 
-# The sink takes all the attention, and the rest leave the member's normal as it is.
-_IDLE = {"sink": 1e15, "tail": 1e-4, "factor": 1, "power": 1, "shift": 0}
-
-
-def _inattentive(member: Member) -> Member:
-    idle = member.head | {name: np.full(1, v, float) for name, v in _IDLE.items()}
-    scales = dataclasses.replace(member, head=idle, factor=1.0).own[0].scale
-    idle["factor"] = member.left_out.variance[:1] ** 0.5 / scales[0]
-    return dataclasses.replace(member, head=idle)
+# What `without` may name: each member, each kind of head, the spread, and the discount
+# on outlying rows.
+PARTS = (*Spec.members, *Spec.heads, "spread", "discount")
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -28,20 +17,32 @@ class Ablated(AdaptiveRegressor):
 
     Args:
       averaging: over the hyperparameters. Without it they stay at their mode.
-      members: three, with transforms. Without them there is one RBF, with none.
-      attention: to the residuals. Without it each member's answer is normal.
+      members: all, with a transform. Without them there is one RBF, with none.
+      attention: to the rows left out, by the spread, the heads and the discount.
+        Without it the answer is a mixture of two Student's t.
+      without: single parts to leave out, from `PARTS`.
     """
 
     averaging: bool = True
     members: bool = True
     attention: bool = True
+    without: tuple[str, ...] = ()
 
-    def _ensemble(
-        self, design: Design, labels: Labels, neighbors: int | None, seed: int
-    ) -> ensemble.Ensemble:
-        found = ensemble.fit(
-            design, labels, neighbors, seed, Parts(self.averaging, self.members)
+    def _spec(self, neighbors: int | None) -> Spec:
+        for name in self.without:
+            require_choice("part", name, PARTS)
+        parts = PARTS if self.attention else Spec.members
+        kept = [name for name in parts if name not in self.without]
+        members = [
+            k for k in (Spec.members if self.members else ["turned"]) if k in kept
+        ]
+        require(members, "every member is left out; keep one")
+        return Spec(
+            members=tuple(members),
+            heads=tuple(k for k in Spec.heads if k in kept),
+            transform=self.members,
+            averaging=self.averaging,
+            spread="spread" in kept,
+            discount="discount" in kept,
+            neighbors=neighbors,
         )
-        if self.attention:
-            return found
-        return ensemble.stacked(list(map(_inattentive, found.members)))

@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ppd_icl.fit.objectives import Objective
-from ppd_icl.fit.space import Space
+from ppd_icl.fit.objectives import Box, Objective
 from ppd_icl.kernels import matmul
 
 # Leapfrog steps in a proposal, and proposals for each draw. As many draws again as a
@@ -16,7 +15,7 @@ _ACCEPTED = 0.75
 
 
 def draws(
-    objective: Objective, space: Space, mode: Array, root: Array, key: Array, count: int
+    objective: Objective, space: Box, mode: Array, root: Array, key: Array, count: int
 ) -> Array:
     """[count, θ], for an objective with no memory that is a negative log posterior.
 

@@ -243,10 +243,6 @@ class Search:
         return self.race(objective, close, tolerance)[0]
 
 
-# Makes a search in a space. Those of one `searching` share its threads and its bar.
-Starter = Callable[[Space], Search]
-
-
 @contextlib.contextmanager
 def _one_blas_thread() -> Iterator[None]:
     with _holding:
@@ -260,25 +256,38 @@ def _one_blas_thread() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def searching(
-    mesh: Mesh, rows: int, head: int | None = None, searches: int = 1
-) -> Iterator[Starter]:
-    """The threads and the progress bar that a fit's searches share.
+def fitting(mesh: Mesh, is_small: bool, stages: int) -> Iterator[tqdm.tqdm]:
+    """The precision and the device of a fit, with a bar for the user who waits.
 
     Args:
-      head: under the chain rule, how many rows enter jointly.
-      searches: about how many there will be, for the bar's total.
+      is_small: its matrices are too small for BLAS's threads.
+      stages: about how many times the bar will move.
     """
-    is_small = (rows if head is None else head) <= _ONE_THREAD_ROWS
     style: dict[str, Any] = {"delay": _PATIENCE, "leave": False, "miniters": 0}
     style["bar_format"] = "{l_bar}{bar}| {n}/{total} stages [{elapsed}]"
     with (
         sharding.working(np.float64, mesh),
         _one_blas_thread() if is_small else contextlib.nullcontext(),
-        ThreadPoolExecutor(2 if is_small else 1) as pool,
-        tqdm.tqdm(desc="fit", total=_RACES * searches, disable=None, **style) as bar,
+        tqdm.tqdm(desc="fit", total=stages, disable=None, **style) as bar,
     ):
-        yield lambda space: Search(space, mesh, rows, pool, bar)
+        yield bar
+
+
+@contextlib.contextmanager
+def searching(
+    space: Space, mesh: Mesh, rows: int, head: int | None = None
+) -> Iterator[Search]:
+    """A search, with its threads and its progress bar.
+
+    Args:
+      head: under the chain rule, how many rows enter jointly.
+    """
+    is_small = (rows if head is None else head) <= _ONE_THREAD_ROWS
+    with (
+        fitting(mesh, is_small, _RACES) as bar,
+        ThreadPoolExecutor(2 if is_small else 1) as pool,
+    ):
+        yield Search(space, mesh, rows, pool, bar)
 
 
 def _result(space: Space, found: Descent, flat: float) -> Fit:
@@ -313,8 +322,8 @@ def jointly(
     """
     starts = starts_of(space) if warm is None else [wakened(space, warm)]
     sample = sample_of(rows) if len(starts) > 1 else None
-    with searching(mesh, len(rows.y)) as start:
-        search, whole = start(space), objective_of(padded(rows))
+    with searching(space, mesh, len(rows.y)) as search:
+        whole = objective_of(padded(rows))
         part = objective_of(padded(sample)) if sample else None
         return _result(space, search.best(whole, starts, tolerance, part), flat)
 
@@ -375,8 +384,7 @@ def by_chain_rule(
     sample = chained(space.start(*STARTS[1]) if warm is None else warm, few)
     space, more = _finer(space, sample.groups)
     starts = starts_of(space, more) if warm is None else [wakened(space, warm)]
-    with searching(mesh, n, head) as start:
-        search = start(space)
+    with searching(space, mesh, n, head) as search:
         pairs = sample_of(rows) if head > 1.5 * _SAMPLE else None
         part = objectives.ClosedForm(padded(pairs)) if pairs else None
         found = search.best(sample, starts, _ROUGH, part)

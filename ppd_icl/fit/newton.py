@@ -14,8 +14,8 @@ from jax.scipy.linalg import cho_solve
 from ppd_icl import kernels, likelihoods
 from ppd_icl.errors import require, require_choice
 from ppd_icl.fit import objectives
-from ppd_icl.fit.objectives import Local, Objective
-from ppd_icl.fit.space import FLOOR, Layout, Range, Space, bind, role_of, space_of
+from ppd_icl.fit.objectives import Box, Local, Objective
+from ppd_icl.fit.space import FLOOR, Layout, Range, bind, role_of, space_of
 from ppd_icl.kernels import GP, formula, matmul
 from ppd_icl.likelihoods.record import Likelihood
 from ppd_icl.tasks import Context
@@ -96,7 +96,7 @@ def _step(local: Local, theta: Array, damping: Array, ends: tuple) -> Array:
 
 def descend(
     objective: Objective,
-    space: Space,
+    space: Box,
     descent: Descent,
     tolerance: Any,
     steps: Any,

@@ -12,7 +12,7 @@ the other's threads for ever.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,16 @@ _SETTLED, _SWEEPS = 1e-3, 40
 
 # Rows of A that are differentiated together, which keeps them in the cache.
 _BLOCK = 64
+
+
+class Box(Protocol):
+    """What a search needs of the space that θ moves in."""
+
+    def at(self, theta: Any) -> tuple[GP, Any]:
+        """The GP at θ, and whatever else its objective reads."""
+
+    def ends(self, xp: Any = ...) -> Any:
+        """θ's lower and upper bounds."""
 
 
 class Local(NamedTuple):
@@ -68,22 +78,28 @@ class _Solved(NamedTuple):
     a: Array
 
 
+def _turned(matrix: Array) -> Array:
+    """The transpose, written out, which a CPU multiplies much faster than a view."""
+    return jax.lax.optimization_barrier(matrix.T)
+
+
 def _inverses(factor: Array) -> tuple[Array, Array]:
     """L⁻¹ and (LLᵀ)⁻¹. By halves, whose zeros spare over half of the work."""
-    if (n := len(factor)) <= 3 * _BLOCK or n % 2:
+    if (n := len(factor)) <= 2 * _BLOCK or n % 2:
         root = solve_triangular(factor, jnp.eye(n, dtype=factor.dtype), lower=True)
-        return root, matmul(root.T, root)
+        return root, matmul(_turned(root), root)
     h = n // 2
     (r1, r2), (p1, p2) = jax.lax.map(
         _inverses, jnp.stack([factor[:h, :h], factor[h:, h:]])
     )
     r21 = -matmul(r2, matmul(factor[h:, :h], r1))
-    p21 = matmul(r2.T, r21)
+    p21 = matmul(_turned(r2), r21)
     root = jnp.block([[r1, jnp.zeros_like(r21.T)], [r21, r2]])
-    return root, jnp.block([[p1 + matmul(r21.T, r21), p21.T], [p21, p2]])
+    return root, jnp.block([[p1 + matmul(_turned(r21), r21), p21.T], [p21, p2]])
 
 
-def _solve(system: Array, y: Array, count: Any) -> _Solved:
+def solve(system: Array, y: Array, count: Any) -> _Solved:
+    """−log p(y), A⁻¹ and A⁻¹y, for the labels [n, k] of `count` real rows."""
     factor = jnp.linalg.cholesky(system, symmetrize_input=False)
     root, inverse = _inverses(factor)
     whitened = matmul(root, y)
@@ -92,18 +108,9 @@ def _solve(system: Array, y: Array, count: Any) -> _Solved:
 
 
 def _slopes(
-    at: At,
-    theta: Array,
-    rows: Context,
-    solved: _Solved,
-    has_noise: bool,
-    more: Any = 0,
+    at: At, theta: Array, rows: Context, solved: _Solved, has_noise: bool
 ) -> Local:
-    """Each row of A is differentiated by itself, which gives its part of g and of V.
-
-    Args:
-      more: is added to those parts, [n, 1 + targets, θ].
-    """
+    """Each row of A is differentiated by itself, which gives its part of g and of V."""
     (value, inverse, a), (n, k) = solved, solved.a.shape
 
     def one(row: tuple[Array, Array, Array]) -> Array:
@@ -119,7 +126,7 @@ def _slopes(
 
     each = jnp.arange(n), rows.x, inverse
     slopes = jax.lax.map(one, each, batch_size=n if n <= 2 * _BLOCK else _BLOCK)
-    slopes = rows.masked((slopes + more).T).T
+    slopes = rows.masked(slopes.T).T
     v = slopes[:, 1:]
     moved = matmul(inverse, v.reshape(n, -1)).reshape(n * k, -1)
     return Local(value, slopes[:, 0].sum(0), matmul(v.reshape(n * k, -1).T, moved) / 2)
@@ -135,32 +142,8 @@ class ClosedForm(Objective):
         rows, gp = self.rows, at(theta)[0]
         y = rows.y.reshape(len(rows.y), -1)
         bars = rows.extra.get("error_bar", jnp.zeros_like(y[:, 0]))
-        solved = _solve(exact.system(gp, rows, gp.noise**2 + bars**2), y, rows.count)
+        solved = solve(exact.system(gp, rows, gp.noise**2 + bars**2), y, rows.count)
         return _slopes(at, theta, rows, solved, True), None
-
-
-@struct.dataclass(eq=False)
-class Warped(Objective):
-    """For normal noise on labels that θ transforms, with the transform's slope.
-
-    Attributes:
-      warp: from the GP and the rows to the new labels and their log slopes, each [n].
-    """
-
-    rows: Context
-    warp: Callable[[GP, Context], tuple[Array, Array]] = struct.field(pytree_node=False)
-
-    def __call__(self, at: At, theta: Array, memory: None) -> tuple[Local, None]:
-        def warped(theta: Array) -> Array:
-            return self.rows.masked(jnp.stack(self.warp(at(theta)[0], self.rows)))
-
-        (y, log_slope), (dy, d_log_slope) = warped(theta), jax.jacfwd(warped)(theta)
-        system = exact.system(at(theta)[0], self.rows)
-        solved = _solve(system, y[:, None], self.rows.count)
-        # To stretch y is to shrink A by twice as much, which gives V its column.
-        more = jnp.stack([solved.a * dy - d_log_slope, -2 * dy], 1)
-        found = _slopes(at, theta, self.rows, solved, True, more)
-        return found._replace(value=found.value - log_slope.sum()), None
 
 
 @struct.dataclass(eq=False)
@@ -235,7 +218,7 @@ class Propagated(Objective):
         def sweep(state: tuple) -> tuple:
             count, site = state[:2]
             system, t = gram + jnp.diag(rows.masked(site.s)), rows.masked(site.t)
-            solved = _solve(system, t[:, None], rows.count)
+            solved = solve(system, t[:, None], rows.count)
             p = jnp.diag(solved.inverse)
             variance = sites.positive(
                 jnp.sum(gram * solved.inverse, 0) / p, gp.amplitude

@@ -41,12 +41,12 @@ def check_rows(x: Array, y: Array) -> None:
     chex.assert_type([1.0 * x, 1.0 * y], float)
 
 
-def _by_differences(x: Array, y: Array, size: Callable = jnp.square) -> Array:
+def _by_differences(x: Array, y: Array) -> Array:
     """‖x_i − y_j‖². Differences do not cancel, and a few of them fuse into one pass."""
     check_rows(x, y)
 
     def add(total: Any, pair: tuple[Array, Array]) -> tuple[Array, None]:
-        return total + size(pair[0][:, None] - pair[1][None, :]), None
+        return total + (pair[0][:, None] - pair[1][None, :]) ** 2, None
 
     total = add(0.0, (x[:, 0], y[:, 0]))[0]
     if x.shape[1] > 16:  # A gradient then keeps no matrix for each feature.
@@ -91,8 +91,8 @@ def _squared_distance_jvp(
     return squared_distance(x, y), tangent
 
 
-def _root(r2: Array) -> Array:
-    """With a finite gradient at 0, for a change below rounding.
+def root(r2: Array) -> Array:
+    """√r², with a finite gradient at 0, for a change below rounding.
 
     A test for r² > 0 would not do: the compiler may work r² out twice, and differently.
     """
@@ -104,16 +104,16 @@ def _rbf(r2: Array) -> Array:
 
 
 def _matern12(r2: Array) -> Array:
-    return exp(-_root(r2))
+    return exp(-root(r2))
 
 
 def _matern32(r2: Array) -> Array:
-    r = 3**0.5 * _root(r2)
+    r = 3**0.5 * root(r2)
     return (1 + r) * exp(-r)
 
 
 def _matern52(r2: Array) -> Array:
-    r = 5**0.5 * _root(r2)
+    r = 5**0.5 * root(r2)
     return (1 + r + r**2 / 3) * exp(-r)
 
 
@@ -179,11 +179,6 @@ def matern52(x: Array, y: Array) -> Array:
     return _matern52(squared_distance(x, y))
 
 
-def manhattan(x: Array, y: Array) -> Array:
-    """exp(−Σ_c |x_c − y_c|). Its draws change in steps along each axis, as trees do."""
-    return exp(-_by_differences(x, y, jnp.abs))
-
-
 def exponential(x: Array, y: Array) -> Array:
     """The score of softmax attention: RBF times a constant on a sphere."""
     return exp(matmul(x, y.T))
@@ -241,8 +236,6 @@ def scaled_gram(kernel: Kernel, x: Array, y: Array, scales: Array) -> Array:
     """
     if kernel is linear:
         return linear(x * scales[None] ** 2, y)
-    if kernel is manhattan and len(x) == 1:  # The fit differentiates row by row.
-        return exp(-matmul(scales[None], abs(x.T - y.T)))
     if kernel not in STATIONARY:
         return gram(kernel, x * scales[None], y * scales[None])
     held = jax.lax.stop_gradient(scales)[None]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support import finish, oracle, problem, start
 
-from ppd_icl.estimators import prepared
+from ppd_icl.predictor import runner
 from ppd_icl.support import sharding
 
 MESH = sharding.mesh(jax.devices()[:1])
@@ -20,7 +20,7 @@ def test_queries_keep_their_order_and_precision_in_one_shape(count, rows, dtype)
         shapes.add(chunk.shape)
         return 2 * chunk
 
-    found = prepared.map_chunks(double, queries, MESH, done.append, rows < 99)
+    found = runner.map_chunks(double, queries, MESH, done.append, rows < 99)
     np.testing.assert_array_equal(found, 2 * queries, strict=True)
     assert len(shapes) == 1 and sum(done) == count
 
@@ -31,7 +31,7 @@ def test_an_error_in_a_chunk_is_raised_and_leaves_no_thread():
 
     before = set(threading.enumerate())
     with pytest.raises(ZeroDivisionError):
-        prepared.map_chunks(fail, np.zeros((600, 1), np.float32), MESH)
+        runner.map_chunks(fail, np.zeros((600, 1), np.float32), MESH)
     assert set(threading.enumerate()) <= before
 
 

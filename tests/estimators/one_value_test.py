@@ -113,7 +113,8 @@ LOADERS = {
 
 @pytest.mark.parametrize(
     "name",
-    ["regressor-v3", *slow("regressor-counts-v3", "classifier-v2", "adaptive-v1")],
+    ["regressor-v3", *slow("regressor-counts-v3", "classifier-v2", "adaptive-v1")]
+    + ["adaptive-v2"],
 )
 def test_a_file_that_lacks_any_part_is_refused(name, tmp_path):
     stored = json.loads((STORED / f"{name}.json").read_text())

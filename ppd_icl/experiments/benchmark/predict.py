@@ -14,12 +14,12 @@ import numpy as np
 import pandas as pd
 
 from ppd_icl import constructions, datasets
-from ppd_icl.estimators.prepared import map_chunks
 from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.experiments import demo
 from ppd_icl.experiments.benchmark import cache, handwritten, peers, timing
 from ppd_icl.experiments.benchmark.timing import Measurement
 from ppd_icl.gp import exact
+from ppd_icl.predictor.runner import map_chunks
 from ppd_icl.support import sharding
 from ppd_icl.tasks import Context
 from ppd_icl.transformer.posterior import condition
@@ -107,7 +107,13 @@ def _whole_command() -> Iterator[Measurement]:
         flags = f"--data={data}", f"--target={target}", "--grid=100", f"--output={ours}"
         script = str(Path(__file__).with_name("sklearn_script.py"))
         commands = {
-            "ours": [sys.executable, "-m", "ppd_icl.launch.predict", *flags],
+            "ours": [
+                sys.executable,
+                "-m",
+                "ppd_icl.launch.predict",
+                "--noadaptive",
+                *flags,
+            ],
             "theirs": [sys.executable, "-P", script, data, target, theirs],
         }
         env = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}

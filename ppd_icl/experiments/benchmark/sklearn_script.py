@@ -1,4 +1,4 @@
-"""The job of `ppd-icl predict --grid=100` as a scikit-learn user would script it."""
+"""What `ppd-icl predict --noadaptive --grid=100` does, as a scikit-learn script."""
 
 import sys
 
