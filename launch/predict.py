@@ -2,16 +2,17 @@
 
   ppd-icl predict --data=homes.csv --target=price --grid=100 --plot=map.png
   ppd-icl predict --data=homes.csv --target=price --queries=new.csv --output=out.csv
-  ppd-icl predict --data=homes.csv --target=price --queries=new.csv --adaptive
+  ppd-icl predict --data=homes.csv --target=price --grid=100 --kernel=matern32
 
-Writes the query's columns, mean, sd (noise included), the quantiles, and whether
-the answer is certified to be within --tolerance of the exact GP's. That does not mean
-that its interval holds on your data: test that with `ppd-icl validate`, and for better
-intervals on most real tables use --adaptive, which certifies nothing.
+Writes the query's columns, mean, sd (noise included) and the quantiles. To test whether
+the intervals hold on your data, use `ppd-icl validate`. What the fit found, and any
+warnings, go to standard error.
 
-With neighbours or another likelihood, the last column says whether the solver
-converged. Fitted values, depth and warnings go to standard error. A target such as <0.2
-is read as censored. With --target=a,b each result is named for its target: a_mean.
+The adaptive model runs unless a flag or the data ask for one plain GP; see --adaptive.
+That adds a last column: whether the answer is certified to be within --tolerance of the
+exact GP's, or, with neighbours or another likelihood, whether the solver converged. A
+target such as <0.2 is read as censored. With --target=a,b each result is named for its
+target: a_mean.
 """
 
 import dataclasses
@@ -47,10 +48,11 @@ class Flags(
     draws: int | None = cli.flag(
         None, "Add this many columns, each a joint draw of all the queries."
     )
-    seed: int = cli.flag(0, "Of the draws, and of --adaptive's fit.")
+    seed: int = cli.flag(0, "Of the draws, and of the adaptive model's fit.")
     probabilities: str | None = cli.flag(
         None, "CSV file for each query's bin probabilities. Needs --bins."
     )
+    layers: bool = cli.flag(False, "Also report how many layers the answers took.")
     save: str | None = cli.flag(None, "File to save the fitted model in.")
     model: str | None = cli.flag(
         None, "A file of --save, to use in place of --data and --target."
@@ -62,9 +64,18 @@ def _loaded(flags: Flags, path: str) -> Any:
     from ppd_icl import AdaptiveRegressor, PPDRegressor
     from ppd_icl.estimators import adaptive_file
 
+    found: Any
     if flags.adaptive or files.holds(path, adaptive_file.FORMAT):
-        return AdaptiveRegressor.load(path, **flags.adaptive_arguments())
-    return PPDRegressor.load(path, allow=flags.allow, **flags.arguments(flags.allow))
+        found = AdaptiveRegressor.load(path, **flags.adaptive_arguments())
+        name = "the adaptive model"
+    else:
+        arguments = flags.arguments(flags.allow)
+        found, name = (
+            PPDRegressor.load(path, allow=flags.allow, **arguments),
+            "the plain GP",
+        )
+    logging.getLogger("ppd_icl").info(f"running {name} in {path}")
+    return found
 
 
 def command(flags: Flags) -> None:
@@ -83,22 +94,21 @@ def command(flags: Flags) -> None:
     files.check_outputs(
         outputs, [flags.data, flags.queries, flags.model, flags.checkpoint]
     )
-    from ppd_icl.estimators import log, observed, picture, reports
+    from ppd_icl.estimators import log, picture, reports
     from ppd_icl.tables.queries import Grid, QueryFile
     from ppd_icl.tables.schema import Features, Schema
 
     written = flags.output, flags.probabilities, flags.plot
     columns = flags.quantiles, flags.exceeds or (), flags.draws
-    request = reports.Request(*written, *columns, flags.seed)
+    request = reports.Request(*written, *columns, flags.seed, flags.layers)
     if flags.model:
         estimator = _loaded(flags, flags.model)
         X, y = estimator.training_table()
         named, features = estimator.column_names_, estimator.features_
     else:
-        estimator = flags.estimator(flags.allow, flags.seed)
-        X, y, keywords = flags.read(estimator)
-        if flags.adaptive:
-            observed.refuse_for_adaptive(keywords)
+        estimator, X, y, keywords = flags.estimator_and_table(
+            flags, flags.allow, flags.seed
+        )
         named = {key: column.name for key, column in keywords.items()}
         features = Features.of(X.shape[1], X.columns, Schema.of(X), flags.lonlat)
     require(

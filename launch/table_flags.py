@@ -1,12 +1,17 @@
 """The flags that `predict` and `validate` share: the data, and the estimator."""
 
 import dataclasses
+import logging
 from typing import Any, Literal
 
 from ppd_icl.errors import InputError, require
 from ppd_icl.launch import cli
 
-_COLUMNS = {"noise_column", "exposure_column"}
+# The adaptive model takes these flags of `EstimatorFlags`.
+_SHARED = {"neighbors", "bins", "bin_range"}
+
+# Only the plain GP takes the rest of those, and these.
+_PLAIN = {"noise_column", "exposure_column", "draws"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,11 +79,13 @@ class DataFlags(cli.Flags):
 
 @dataclasses.dataclass(frozen=True)
 class EstimatorFlags(cli.Flags):
-    adaptive: bool = cli.flag(
-        False,
-        "Let the spread, the skew and the tails follow the table, in place of one "
-        "plain GP. It takes missing cells, and uses dates and text with few levels. Of "
-        "the GP's flags it takes only --neighbors, --bins and --bin_range.",
+    adaptive: bool | None = cli.flag(
+        None,
+        "The adaptive model is the default. Its spread and shape follow the table, and "
+        "it takes missing cells, dates and text with few levels. One plain GP runs "
+        "with --noadaptive; with any flag from --kernel to --max_fit_rows, except "
+        "--neighbors, --bins and --bin_range; and for error bars, an exposure, joint "
+        "draws, several targets or censored cells.",
     )
     kernel: str = cli.flag(
         "rbf",
@@ -173,26 +180,52 @@ class EstimatorFlags(cli.Flags):
         "the chain rule.",
     )
 
-    def adaptive_arguments(self) -> dict[str, Any]:
-        """As `arguments`, for the adaptive estimator, which refuses the others."""
-        taken = {"neighbors", "bins", "bin_range"}
-        others = {*self.given(EstimatorFlags), *self.present & _COLUMNS}
-        refused = ", ".join(
-            f"--{name}" for name in sorted(others - taken - {"adaptive"})
-        )
-        require(
-            not refused,
-            f"the adaptive estimator takes no {refused}; leave that out, or --adaptive",
-        )
-        return {name: getattr(self, name) for name in taken & self.present}
+    def _plain_flags(self) -> str:
+        """The flags on the command line that ask for the plain GP."""
+        names = {*self.given(EstimatorFlags), *self.present & _PLAIN} - _SHARED
+        flags = [f"--{name}" for name in sorted(names - {"adaptive"})]
+        return ", ".join(["--noadaptive"] * (self.adaptive is False) + flags)
 
-    def estimator(self, allow: list[str], seed: int) -> Any:
-        own = self.adaptive_arguments() if self.adaptive else None
+    def adaptive_arguments(self) -> dict[str, Any]:
+        """The adaptive model's arguments. It refuses the plain GP's flags."""
+        require(
+            not self._plain_flags(),
+            f"the adaptive model takes no {self._plain_flags()}; leave that out, or "
+            "fit a plain GP",
+        )
+        return {name: getattr(self, name) for name in _SHARED & self.present}
+
+    def estimator_and_table(
+        self, data: DataFlags, allow: list[str], seed: int, **more: str | None
+    ) -> tuple[Any, Any, Any, dict[str, Any]]:
+        """The estimator that the flags and the data ask for, and X, y and its keywords.
+
+        One line of the log says which it is, and why.
+        """
+        reason = self._plain_flags()
+        own = self.adaptive_arguments() if self.adaptive or not reason else None
         from ppd_icl import AdaptiveRegressor, PPDRegressor
 
-        if own is None:
-            return PPDRegressor(**self.arguments(allow))
-        return AdaptiveRegressor(**own, random_state=seed)
+        estimator: Any = (
+            PPDRegressor(**self.arguments(allow))
+            if own is None
+            else AdaptiveRegressor(**own, random_state=seed)
+        )
+        X, y, keywords = data.read(estimator, **more)
+        if own is not None and (y.ndim > 1 or "censored" in keywords):
+            reason = "several targets" if y.ndim > 1 else "censored labels"
+            require(
+                not self.adaptive,
+                f"the adaptive model takes one target with no censored cell, and the "
+                f"data have {reason}; leave --adaptive out",
+            )
+            estimator = PPDRegressor(**own)
+        logging.getLogger("ppd_icl").info(
+            f"running one plain GP, because of {reason}"
+            if reason
+            else "running the adaptive model; --noadaptive runs one plain GP"
+        )
+        return estimator, X, y, keywords
 
     def arguments(self, allow: list[str]) -> dict[str, Any]:
         """Those on the command line, under the estimator's names."""

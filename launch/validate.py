@@ -6,6 +6,7 @@ Writes RMSE, CRPS and log score (lower is better) and the coverage of the centra
 50, 90 and 95% intervals, each with its standard error; and that of the 90% interval
 in each quarter of the predictions, from the lowest. Two classes get the log
 score, the Brier score and the error rate. Censored labels get no RMSE or CRPS.
+The model is chosen as for `predict`; see --adaptive.
 Folds are random, unless --group, --blocks or --time says what to hold out.
 """
 
@@ -23,7 +24,7 @@ class Flags(
 ):
     folds: int = cli.flag(5, "The number of folds.")
     seed: int = cli.flag(
-        0, "Of the shuffle that makes the folds, and of --adaptive's fit."
+        0, "Of the shuffle that makes the folds, and of the adaptive model's fit."
     )
     group: str | None = cli.flag(
         None, "A column. Rows with the same value in it are held out together."
@@ -47,9 +48,8 @@ def command(flags: Flags) -> None:
     from ppd_icl.tables.schema import Features, Schema
 
     canvas.check_format(flags.plot)
-    estimator = flags.estimator(flags.allow, flags.seed)
-    X, y, columns = flags.read(
-        estimator, group_column=flags.group, time_column=flags.time
+    estimator, X, y, columns = flags.estimator_and_table(
+        flags, flags.allow, flags.seed, group_column=flags.group, time_column=flags.time
     )
     result = cross_validate(
         estimator,

@@ -40,6 +40,7 @@ class Request:
     exceeds: tuple[float, ...] = ()
     draws: int | None = None
     seed: int = 0
+    layers: bool = False
 
     def __post_init__(self) -> None:
         require(
@@ -58,10 +59,6 @@ class Request:
     def check(self, estimator: Any, queries: QueryFile | Grid) -> None:
         """Refuses what cannot be done; it needs no fit."""
         if self.draws:
-            require(
-                isinstance(estimator, PPDRegressor),
-                "the adaptive estimator makes no joint draws; leave --draws out",
-            )
             limits.check_joint(queries.count())
             estimator._options().check_joint()
         require(
@@ -84,9 +81,12 @@ def _results(predictive: Predictive, fitted: Tabular, request: Request) -> pd.Da
     labels = SUPPORTS["real"] if options.latent else options.likelihood.labels
     if labels.is_binary:
         columns = {f"p_{fitted.target_name_}": predictive.mean} | columns
+    is_discrete = labels.is_discrete or np.all(
+        getattr(predictive.distribution, "step", 0)
+    )
     for level in request.quantiles:
         values = predictive.quantile(level)
-        is_whole = labels.is_discrete and not np.any(values > 2**53)
+        is_whole = is_discrete and not np.any(abs(values) > 2**53)
         columns[f"q{_label(level)}"] = pd.array(values, "Int64") if is_whole else values
     for value in request.exceeds:
         columns[f"p_exceeds_{_label(value)}"] = predictive.exceeds(value)
@@ -201,7 +201,7 @@ def write_predictions(
             x, summary = np.vstack(xs), pd.concat(summaries, ignore_index=True)
             picture.plot(fitted, x, summary, queries.shape, request.plot)
 
-    if depths and not options.exact:
+    if request.layers and depths and not options.exact:
         (low, low_layers), (high, high_layers) = min(depths), max(depths)
         mean = np.average([depth for depth, _ in depths], weights=[*depths.values()])
         logger.info(

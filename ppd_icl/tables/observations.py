@@ -132,6 +132,19 @@ def _read(
         *(i for key, i in places.items() if key not in ("groups", "time")),
     ]
     parsed = {i: reader.categories(cells, i) for i in labelled}
+    shown, sides = [source.columns[at] for at in targets], np.zeros(len(cells))
+    labels = {}
+    for j, at in enumerate(targets):
+        if classes:
+            shown[j], labels[at] = _two_classes(cells, reader, at, shown[j])
+        else:
+            cells[at], sides = numbers.split_censored(cells[at])
+        require(
+            len(targets) == 1 or not np.any(sides),
+            f"{shown[j]!r} has censored cells, which several targets do not work with; "
+            "fit one target at a time",
+        )
+    adaptive &= len(targets) == 1 and not np.any(sides)
     if not features:
         others = [*taken, *labelled, *(i for k, i in places.items() if k == "groups")]
         parsed |= default_features(reader, cells, others, bool(labelled), adaptive)
@@ -142,17 +155,7 @@ def _read(
         f"a column is used twice among {', '.join(names)}; name each feature once, and "
         "not the target",
     )
-    shown, sides = [source.columns[at] for at in targets], np.zeros(len(cells))
-    for j, at in enumerate(targets):
-        if classes:
-            shown[j], parsed[at] = _two_classes(cells, reader, at, shown[j])
-        else:
-            cells[at], sides = numbers.split_censored(cells[at])
-        require(
-            len(targets) == 1 or not np.any(sides),
-            f"{shown[j]!r} has censored cells, which several targets do not work with; "
-            "fit one target at a time",
-        )
+    parsed |= labels
     methods = dict.fromkeys([*chosen, *places.values()], reader.named)
     methods |= dict.fromkeys(taken, reader.numbers)
     if "groups" in places and places["groups"] not in chosen:
@@ -205,7 +208,8 @@ def read_observations(
       group_column, time_column: become `groups` and `time`, for `cross_validate`.
       classes: the target has any two labels, which become 0 and 1 in sorted order.
       adaptive: read it for `AdaptiveRegressor`. Rows with missing features stay, and
-        dates and text with few levels are features by default.
+        dates and text with few levels are features by default. It does not apply to
+        several targets or to censored ones, which only `PPDRegressor` takes.
 
     Returns:
       X, y and the keywords of `fit(X, y, **keywords)`, indexed by line of the file.

@@ -30,7 +30,7 @@ def table(text):
 
 def test_output_round_trips_keeps_rows_in_place_and_defuses_formulas(command):
     status, out, err = command(
-        f"{BASE} --queries=q.csv --tolerance=1e-6 --quantiles=0.1 --exceeds=2"
+        f"{BASE} --queries=q.csv --tolerance=1e-6 --quantiles=0.1 --exceeds=2 --layers"
     )
     found = table(out)
     assert status == 0 and "1 query rows" in err and "kernel-attention layers" in err
