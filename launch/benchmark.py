@@ -19,8 +19,8 @@ from ppd_icl.support import files
 class Flags(cli.OutputFlags):
     suite: list[str] = cli.flag(
         "predict,train,scale,accuracy",
-        "The suites to run. There are six more: fit; classes; large (neighbours); "
-        "uci (the adaptive estimator); "
+        "The suites to run. There are seven more: fit; classes; large (neighbours); "
+        "uci (the adaptive estimator); published (the same, beside TabPFN's scores); "
         "accelerator (up to 40,000 rows, beside a Cholesky solve); and certificate, "
         "which searches for false certificates.",
     )
@@ -32,8 +32,13 @@ class Flags(cli.OutputFlags):
     )
     jura_dir: str | None = cli.flag(None, "For accuracy: the folder with jura.csv.")
     uci_dir: str | None = cli.flag(None, "For uci: the folder with its nine tables.")
+    tables_dir: str | None = cli.flag(
+        None, "For published: a folder of tables with their scores, or of such folders."
+    )
     workdir: str | None = cli.flag(
-        None, "For uci: a folder that keeps each finished split, so a run can go on."
+        None,
+        "For uci and published: a folder that keeps each finished split, so a run can "
+        "go on.",
     )
 
 
@@ -46,7 +51,7 @@ def command(flags: Flags) -> None:
         from ppd_icl.tables import writing
 
         folders = flags.heaton_dir, flags.walker_dir, flags.jura_dir, flags.uci_dir
-        table = suites.run(flags.suite, *folders, flags.workdir)
+        table = suites.run(flags.suite, *folders, flags.workdir, flags.tables_dir)
         writing.write(table, flags.output)
 
 

@@ -2,14 +2,17 @@
 
 import chex
 import numpy as np
+import pandas as pd
 import pytest
+from scipy import stats
 from support import finish, oracle, problem, start
 
-from ppd_icl import conjugate_gradient, forward, moments
+from ppd_icl import Normal, conjugate_gradient, forward, moments
 from ppd_icl.experiments.benchmark import (
     accelerator,
     handwritten,
     peers,
+    published,
     suites,
     timing,
 )
@@ -64,7 +67,7 @@ def child(*_, **__): raise Started
 concurrent.futures.ProcessPoolExecutor = subprocess.run = child
 write = large._write_table
 large._write_table = lambda path, n, seed: write(path, 9, seed)
-suites.uci_tables.check = lambda folder: None
+suites.uci.check = suites.published.folders = lambda folder: None
 for name in suites.SUITES:
     try:
         suites.run([name])
@@ -91,3 +94,33 @@ def test_the_uci_suite_scores_a_normal_as_its_formulas_do_and_can_go_on(tmp_path
     truth = np.log(2 * np.pi * np.e) / 2, np.pi**-0.5, 0.9
     np.testing.assert_allclose(list(found.values()), truth, rtol=0.015)
     assert uci.Jobs("", tmp_path).once("a", dict) == found
+
+
+def test_the_published_protocol_gives_a_normal_its_crps():
+    y, targets = np.array([-7.0, 7]), np.random.default_rng(0).normal(size=500)
+    found = published.grid_crps(lambda at: stats.norm.cdf(at + 0 * targets), y, targets)
+    assert found == pytest.approx(Normal(0.0, 1.0).crps(targets).mean(), rel=0.005)
+
+
+def test_the_published_suite_needs_whole_folders(refused, tmp_path):
+    assert "--tables_dir" in refused("benchmark --suite=published")
+    assert "no published.csv" in refused("benchmark --suite=published --tables_dir=.")
+    (tmp_path / "published.csv").write_text("table,method,metric,value\na,b,rmse,1")
+    assert "a.csv.gz" in refused("benchmark --suite=published --tables_dir=.")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("metric", ["crps_grid200", "rmse", "1-roc_auc", "log_loss"])
+def test_the_published_suite_scores_each_split_beside_the_rivals(tmp_path, metric):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"x": rng.normal(size=60), "kind": rng.choice(["a", "b"], 60)})
+    table["y"] = table.x + 9 * (table.kind == "a") + 0.1 * rng.normal(size=60)
+    table["y"] = table.y if metric[0] in "cr" else np.where(table.x > 0, "yes", "no")
+    table["test0"], table["test1"] = (1 * (np.arange(60) % 4 == k) for k in (0, 1))
+    table.to_csv(tmp_path / "toy.csv.gz", index=False)
+    lines = "table,method,metric,value", f"toy,TabICLv2,{metric},2"
+    (tmp_path / "published.csv").write_text("\n".join(lines))
+    found = {row[1]: row[2] for row in published.run(str(tmp_path))}
+    ours = found[f"ours: {metric}"]
+    assert 0 <= ours < 0.3 and found[f"published TabICLv2: {metric}"] == 2
+    assert found["ours / TabICLv2: greatest"] == pytest.approx(ours / 2)

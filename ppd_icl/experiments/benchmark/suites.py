@@ -17,10 +17,10 @@ from ppd_icl.experiments.benchmark import (
     kriging,
     large,
     predict,
+    published,
     scale,
     train,
     uci,
-    uci_tables,
 )
 from ppd_icl.experiments.benchmark.timing import Measurement, in_fresh_process
 from ppd_icl.support import files
@@ -35,6 +35,7 @@ SUITES: dict[str, Callable[..., Iterable[Measurement]]] = {
     "large": large.run,
     "accelerator": accelerator.run,
     "uci": functools.partial(in_fresh_process, uci.run),
+    "published": functools.partial(in_fresh_process, published.run),
     "certificate": functools.partial(in_fresh_process, certificate.run),
 }
 
@@ -46,6 +47,7 @@ def run(
     jura_dir: str | None = None,
     uci_dir: str | None = None,
     workdir: str | None = None,
+    tables_dir: str | None = None,
 ) -> pd.DataFrame:
     require(names, f"no suite was named; use {', '.join(SUITES)}")
     for name in names:
@@ -58,10 +60,13 @@ def run(
         f"{jura_dir} has no jura.csv; {kriging.JURA_HELP}",
     )
     if "uci" in names:
-        uci_tables.check(uci_dir)
-        if workdir:
-            files.claim_folder(workdir, "benchmark")
-        suites["uci"] = functools.partial(SUITES["uci"], uci_dir, workdir)
+        uci.check(uci_dir)
+    if "published" in names:
+        published.folders(tables_dir)
+    if workdir and {"uci", "published"} & set(names):
+        files.claim_folder(workdir, "benchmark")
+    suites["uci"] = functools.partial(SUITES["uci"], uci_dir, workdir)
+    suites["published"] = functools.partial(SUITES["published"], tables_dir, workdir)
     rows = []
     for name in names:
         for work, quantity, value, unit in suites[name]():
