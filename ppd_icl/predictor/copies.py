@@ -1,36 +1,44 @@
 """Rows that repeat another row whole, label and all.
 
 A row that is left out is predicted perfectly by its copy, which says nothing of a new
-row. So where copies are far more common than chance would make them, one of each is
-kept. A query that has a kept row's features is then likely one more copy of it.
+row. So where copies are far more common than luck would make them, one of each is kept.
+A query that has a kept row's features is then likely one more copy of it.
 """
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ppd_icl.gp.neighbors import others
 from ppd_icl.gp.repeats import sites_of
+
+# At most this many repeated sites are compared with their nearest other site.
+_COMPARED = 2048
+
+
+def _luck(x: NDArray, y: NDArray, among: NDArray) -> float:
+    """How often the rows `among` have the label of their nearest other row of x."""
+    ranks = pd.DataFrame(x).rank(pct=True).fillna(-1).to_numpy()
+    among = among[:: -(-len(among) // _COMPARED)]
+    return float(np.mean(y[others(ranks, among, 1)[:, 0]] == y[among]))
 
 
 def distinct(x: NDArray, y: NDArray) -> tuple[NDArray, float]:
     """The places of the rows to keep, and the chance that a repeat has the same label.
 
     A *site* is a set of rows with the same features. The chance is the share of
-    repeated sites whose labels agree, less what luck explains. It is 0 if all sites
-    have the same number of rows, as in a table that was pasted twice.
+    repeated sites whose labels agree, beyond the share that agree with the next site.
+    It is 0 if all sites have as many rows, as in a table that was pasted twice.
     """
     site, everything = sites_of(x), np.arange(len(y))
-    labels = pd.Series(y).groupby(site)
-    sizes, agrees = labels.size().to_numpy(), labels.nunique().to_numpy() == 1
-    if len(sizes) < 2 or not (is_repeated := sizes > 1).any():
+    _, first, sizes = np.unique(site, return_index=True, return_counts=True)
+    agrees = np.bincount(site, y != y[first][site]) == 0
+    if len(sizes) < 2 or not len(repeated := np.flatnonzero(sizes > 1)):
         return everything, 0.0
-    shares = np.unique(labels.first(), return_counts=True)[1] / len(sizes)
-    each, counts = np.unique(sizes[is_repeated], return_counts=True)
-    expected = sum(
-        n * np.sum(shares**size) for size, n in zip(each, counts, strict=True)
-    )
-    excess = (agrees[is_repeated].sum() - expected) / (counts.sum() - expected + 1)
-    if excess < 0.5:
+    expected = len(repeated) * _luck(x[first], y[first], repeated)
+    excess = (agrees[repeated].sum() - expected) / (len(repeated) - expected + 1)
+    if excess <= 0.5:
         return everything, 0.0
-    is_copy = agrees[site] & pd.Series(site).duplicated().to_numpy()
-    return everything[~is_copy], excess * (1 - np.sum((counts / len(sizes)) ** 2))
+    shares = np.unique(sizes[repeated], return_counts=True)[1] / len(sizes)
+    is_kept = ~agrees[site] | (everything == first[site])
+    return everything[is_kept], excess * (1 - np.sum(shares**2))

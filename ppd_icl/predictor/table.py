@@ -59,6 +59,9 @@ class FittedTable:
     @classmethod
     def of(cls, spec: Spec, encoder: Encoder) -> "FittedTable":
         """Fits a table, with a progress bar for the user who waits."""
+        if spec.neighbors:  # Without its copies, the table may have too few rows.
+            others = len(encoder.rows.views) - 1
+            spec = dataclasses.replace(spec, neighbors=min(spec.neighbors, others))
         with maximize.fitting(runner.one_device(), True, len(spec.members) + 1) as bar:
             fitted = fit(spec, encoder.rows, encoder.seed, bar.update)
         found = cls(encoder, fitted.params)

@@ -91,8 +91,11 @@ def test_copies_are_set_aside_only_where_luck_cannot_explain_them():
         index = np.r_[:200, :count]
         kept, chance = copies.distinct(x[index], y[index])
         assert list(kept) == list(range(200)) and low <= chance <= high
-    kept, chance = copies.distinct(x.round(), 1.0 * (y > 1.5))
-    assert len(kept) == 200 and chance == 0
+    # Labels agree at most sites, since the first feature nearly decides them.
+    x = np.round(2 * rng.normal(size=(2000, 2)))
+    for y in x[:, 0] + 0.5 * rng.normal(size=2000) > 0, rng.random(2000) < 0.02:
+        kept, chance = copies.distinct(x, 1.0 * y)
+        assert len(kept) == 2000 and chance == 0
 
 
 def test_stacking_finds_the_best_weights_and_drops_a_useless_part():
