@@ -36,6 +36,9 @@ _BATCH = 4096
 # distance that chance could give. The distance is 1 − the correlation of the quantiles.
 _CLEARLY, _NEAR_ENOUGH = 0.5, 0.005
 
+# An asinh of this width is a straight line.
+_UNTAMED = 1e6
+
 
 class Queries(NamedTuple):
     """Tokens to predict at.
@@ -83,7 +86,7 @@ def _taming(column: NDArray) -> tuple[float, float, float, float]:
     each = [(c, width) for c in centres for width in np.geomspace(1e-4, 1, 9)]
     # A width far below the gaps between values would only pull ties apart.
     finest = np.quantile(abs(np.diff(np.unique(column))), 0.1) / 4
-    each = [(0.0, 1e6), *((c, width) for c, width in each if width > finest)]
+    each = [(0.0, _UNTAMED), *((c, width) for c, width in each if width > finest)]
     misfits = np.ones(len(each))
     if np.ptp(own):
         tamed = np.array([np.arcsinh((own - c) / width) for c, width in each])
@@ -136,6 +139,7 @@ class Features:
         ]
         centre, width, mean, sd = self.tamings[:, None]
         tamed = (xp.arcsinh((z - centre) / width) - mean) / sd
+        tamed = xp.where(width < _UNTAMED, tamed, z)
         # A missing category is a level of its own.
         codes = xp.nan_to_num(x[:, np.array(self.categories, int)], nan=-1)
         marks = 1.0 * xp.isnan(x[:, np.array(self.marked, int)])

@@ -82,14 +82,11 @@ class Histogram:
         return (self.masses * shares).sum(1)
 
     def log_density(self, y: Any) -> Array:
-        """The log of the density at y, or of y's probability where it has one."""
+        """The log of the density at y, or of y's probability if that is greater."""
         xp, at = namespace(self, y), self._each(y)
         is_inside = (self.edges[:, :-1] < at) & (at <= self.edges[:, 1:])
-        density, own = (
-            self._per_width(self.masses * is_inside).sum(1),
-            self.probability(y),
-        )
-        found = xp.where(own > 0, own, density)
+        density = self._per_width(self.masses * is_inside).sum(1)
+        found = xp.maximum(density, self.probability(y))
         return xp.where(found > 0, xp.log(xp.where(found > 0, found, 1)), -xp.inf)
 
     def quantile(self, level: Any) -> Array:

@@ -43,12 +43,14 @@ class Placed(NamedTuple):
 def _between(masses: Array, places: Array) -> Array:
     """The mass between each place among the bins and the next, by the nearer tail."""
     xp = namespace(masses, places)
-    index = places.astype(int).clip(0, BINS - 1)
-    below, above = masses.cumsum(1), masses[:, ::-1].cumsum(1)[:, ::-1]
-    own, below, above = (
-        xp.take_along_axis(a, index, 1) for a in (masses, below, above)
-    )
-    below, above = below - own * (1 + index - places), above - own * (places - index)
+    # Each bin's piece of the two tails is a line in the place. A place is often at an
+    # edge, where the compiler may round it both ways, so one lookup fetches all.
+    starts = masses * xp.arange(BINS)[None]
+    below = masses.cumsum(1) - masses - starts
+    above = masses[:, ::-1].cumsum(1)[:, ::-1] + starts
+    index = places.astype(int).clip(0, BINS - 1)[None]
+    slope, below, above = xp.take_along_axis(xp.stack([masses, below, above]), index, 2)
+    below, above = below + slope * places, above - slope * places
     return xp.where(places[:, 1:] < BINS / 2, xp.diff(below), -xp.diff(above)).clip(0)
 
 

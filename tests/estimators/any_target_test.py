@@ -80,10 +80,9 @@ def test_two_peaks_leave_their_middle_empty(rng):
 
 
 def test_rows_that_are_all_there_twice(rng):
-    y, index = (
-        2 * np.sin(U) + 0.3 * V + rng.normal(size=1300),
-        np.r_[:150, :150, 300:1300],
-    )
+    noise, index = rng.normal(size=1300), np.r_[:150, :150, 300:1300]
+    noise[:150] /= noise[:150].std()  # So that the rows show the true noise.
+    y = 2 * np.sin(U) + 0.3 * V + noise
     model, found = held_out(X[index], y[index])
     assert 0.85 < coverage(found, y[index]) < 0.95 and 0.85 < model.coverage_ < 0.96
     assert model.predict(X[:99], return_std=True)[1].min() > 0.5

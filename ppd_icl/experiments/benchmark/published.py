@@ -143,7 +143,8 @@ def _parts(jobs: Jobs, kind: str) -> Iterator[Measurement]:
 
     whole = first_splits("ours")
     studies = {part: [part] for part in PARTS}
-    studies["label heads"] = [part for part in PARTS if part.startswith("labels")]
+    for values in ("label", "residual"):  # Heads of one family stand in for each other.
+        studies[f"{values} heads"] = [p for p in PARTS if p.startswith(values)]
     for label, without in studies.items():
         ratios = first_splits(f"no {label}", *without) / whole
         yield from _ratios(f"{kind} parts", f"without {label} / ours", ratios)
