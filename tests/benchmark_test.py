@@ -99,7 +99,9 @@ def test_the_uci_suite_scores_a_normal_as_its_formulas_do_and_can_go_on(tmp_path
 def test_the_published_protocol_gives_a_normal_its_crps():
     y, targets = np.array([-7.0, 7]), np.random.default_rng(0).normal(size=500)
     found = published.grid_crps(lambda at: stats.norm.cdf(at + 0 * targets), y, targets)
-    assert found == pytest.approx(Normal(0.0, 1.0).crps(targets).mean(), rel=0.005)
+    assert found == pytest.approx(
+        float(Normal(0.0, 1.0).crps(targets).mean()), rel=0.005
+    )
 
 
 def test_the_published_suite_needs_whole_folders(refused, tmp_path):

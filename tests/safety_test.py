@@ -15,7 +15,7 @@ from support import ROOT, finish, start
 
 import ppd_icl
 from ppd_icl import InputError, PPDClassifier, PPDRegressor
-from ppd_icl.experiments.benchmark import uci_tables
+from ppd_icl.experiments.benchmark import uci
 from ppd_icl.fit import maximize
 from ppd_icl.launch import cli
 from ppd_icl.support import files, limits
@@ -45,7 +45,7 @@ def content(folder):
 def test_a_folder_with_other_files_is_refused_untouched(
     line, names, refused, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(uci_tables, "check", lambda folder: None)
+    monkeypatch.setattr(uci, "check", lambda folder: None)
     for path in (tmp_path / "theirs" / name for name in names.split()):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("{}")

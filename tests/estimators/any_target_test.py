@@ -73,9 +73,10 @@ def test_a_percentage_keeps_below_its_ceiling():
     assert found.exceeds(100).mean() < 0.005
 
 
-def test_two_peaks_leave_their_middle_empty(rng):
-    y = 0.3 * V + rng.choice([-3, 3], 1300) + rng.normal(0, 0.3, 1300)
-    found, middle = held_out(X, y)[1], 0.3 * V[300:]
+@pytest.mark.parametrize("slope", [0.3, 3])
+def test_two_peaks_leave_their_middle_empty(rng, slope):
+    y = slope * V + rng.choice([-3, 3], 1300) + rng.normal(0, 0.3, 1300)
+    found, middle = held_out(X, y)[1], slope * V[300:]
     assert np.mean(found.cdf(middle + 1.5) - found.cdf(middle - 1.5)) < 0.1
 
 

@@ -10,7 +10,7 @@ import ppd_icl
 from ppd_icl import Context, PPDRegressor
 from ppd_icl.certify import audit
 from ppd_icl.certify.rounding import Accuracy
-from ppd_icl.estimators import prepared
+from ppd_icl.predictor import runner
 from ppd_icl.solvers.audited import Audited
 from ppd_icl.support import sharding
 from ppd_icl.transformer import posterior
@@ -81,7 +81,7 @@ def test_an_accelerator_gets_long_spans_and_large_chunks(monkeypatch):
     mesh = sharding.local()
     assert (sharding.span(mesh), sharding.chunk(mesh, 20_000)) == (128, 512)
     monkeypatch.setattr(sharding, "_is_cpu", lambda mesh: False)
-    assert prepared.chunk_size(10_000, sharding.chunk(mesh, 20_000)) == 4096
+    assert runner.chunk_size(10_000, sharding.chunk(mesh, 20_000)) == 4096
     model = PPDRegressor(**GIVEN).fit(CONTEXT.x, CONTEXT.y)
     found = model.predict_distribution(QUERIES)
     assert model.weights_.span == 1024 and found.certified.all()
