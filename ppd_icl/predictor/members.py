@@ -213,7 +213,9 @@ def _read(
         gp, own = dataclasses.replace(gp, noise=noise), Context(x, rows.y, rows.mask)
         if count:
             weights = newton_schulz(gp, DEPTH, rows=count * top)
-            local = neighbors.condition(Partial(condition, weights), gp, count, own)
+            # All draws attend to the rows that are nearest under the first.
+            reader = Partial(condition, weights)
+            local = neighbors.condition(reader, setting.gp(), count, own)
             return local, noise**2, None
         posterior = condition(newton_schulz(gp, DEPTH, rows=span * top, span=span), own)
         found = _left_out(posterior, noise**2)

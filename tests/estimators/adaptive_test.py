@@ -301,6 +301,8 @@ def test_neighbours_come_close_to_all_rows(tmp_path):
     whole, local = (AdaptiveRegressor(neighbors=m).fit(*skewed(80)) for m in (None, 40))
     (mean, sd), near = whole.predict(QUERIES, True), local.predict(QUERIES)
     assert local.neighbors_ == 40 and 0 < np.mean(abs(near - mean) / sd) < 0.2
+    with jax.enable_x64(True):
+        np.testing.assert_allclose(local.posterior_(QUERIES[:4]).mean, near[:4])
     local.save(tmp_path / "model.json")
     np.testing.assert_allclose(
         local.load(tmp_path / "model.json").predict(QUERIES), near
