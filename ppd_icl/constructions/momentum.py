@@ -23,7 +23,7 @@ def _start(gp: GP, depth: int, per_layer: bool) -> dict[str, Any]:
     """The ν schedule, except where falling scales did better on validation."""
     beta, step = schedules.nu_method(depth - 2)
     ones = scales = np.ones(depth - 2)
-    if per_layer and gp.kernel is not kernels.linear:
+    if per_layer and not kernels.traits(gp.kernel).is_linear:
         beta, step, scales = 0.3 * ones, ones, np.linspace(1, 2, depth - 2)[::-1]
     start = {"step": step, "beta": beta, "feature_scales": 1 / gp.lengthscale}
     return start | ({"layer_scales": scales} if per_layer else {})
@@ -83,7 +83,7 @@ def momentum(
         gate,
         mass={"one": gain} if normalize else {},
         sink={"one": gp.noise**2} if normalize else {},
-        absolute=normalize and not kernels.is_positive(kernel),
+        absolute=normalize and not kernels.traits(kernel).is_positive,
         scales=scales,
         keys="context" if scales is None else "all",
     )

@@ -30,7 +30,10 @@ def attention_kernel(gp: GP, softmax: bool, scales: Any) -> tuple[kernels.Kernel
     """
     if not softmax:
         return gp.kernel, gp.amplitude**2
-    require(gp.kernel is kernels.rbf, "softmax attention needs the rbf kernel; use it")
+    require(
+        kernels.traits(gp.kernel).has_softmax,
+        "softmax attention needs the rbf kernel; use it",
+    )
     scales = gp.scales if scales is None else scales
     return kernels.exponential, gp.amplitude**2 * jnp.exp(-jnp.mean(scales**2, -1))
 
@@ -45,7 +48,7 @@ def _start(gp: GP, depth: int, per_layer: bool, gentle: bool = False) -> dict[st
     step, scales = schedules.nu_steps(depth - 1, nu), np.ones(depth - 1)
     few_features = len(gp.lengthscale) <= (8 if gentle else 4)
     is_shallow = depth <= (8 if few_features else 4)
-    if per_layer and is_shallow and gp.kernel is not kernels.linear:
+    if per_layer and is_shallow and not kernels.traits(gp.kernel).is_linear:
         step, scales = np.ones(depth - 1), np.linspace(1, 2, depth - 1)
     start = {"step": step, "skip_step": step, "noise": gp.noise}
     start["feature_scales"] = 1 / gp.lengthscale
@@ -115,7 +118,7 @@ def richardson(
         skip={"mean": {"mean": -decay}, "reduction": {"reduction": -decay}},
         mass={"one": gain} if normalize else {},
         sink={"one": gp.noise**2} if normalize and sink else {},
-        absolute=normalize and not kernels.is_positive(kernel),
+        absolute=normalize and not kernels.traits(kernel).is_positive,
         scales=scales,
     )
     first = readout.first_layer(first_gain)

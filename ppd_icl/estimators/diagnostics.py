@@ -17,7 +17,7 @@ from ppd_icl.fit.maximize import Fit
 from ppd_icl.fit.space import role_of
 from ppd_icl.gp import neighbors, repeats
 from ppd_icl.kernels import GP
-from ppd_icl.kernels.formula import Terms, same_level
+from ppd_icl.kernels.formula import Terms
 from ppd_icl.likelihoods.supports import SUPPORTS
 from ppd_icl.models.model import Model
 from ppd_icl.support import sharding
@@ -120,7 +120,7 @@ def _is_expected(name: str, fit: Fit, rows: Context, terms: Terms) -> bool:
     """Levels need no offsets, and a cycle that shows may be as sharp as a pulse."""
     for weight, *factors in terms:
         if weight.scale == name:
-            return any(f.kernel is same_level and not f.scale for f in factors)
+            return any(f.is_level and not f.scale for f in factors)
         for factor in (f for f in factors if f.scale == name and f.period):
             t, period = rows.x[:, factor.columns[0]], fit.values[factor.period][0]
             return periods.shows(t, rows.y, period)

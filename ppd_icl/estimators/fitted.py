@@ -260,7 +260,7 @@ def _labels(data: Observed, options: Options) -> NDArray:
 def _units(data: Observed, features: Features, options: Options) -> tuple[Units, float]:
     """Also about how much f varies, in those units."""
     # A given prior mean is the function's value at the origin, if there is one.
-    centre = options.kernel in kernels.STATIONARY or options.prior_mean is None
+    centre = kernels.traits(options.kernel).is_stationary or options.prior_mean is None
     centre |= not formula.is_plain(options.terms)
     y, mean, scale = _labels(data, options), options.prior_mean, options.amplitude
     spread = 1.0

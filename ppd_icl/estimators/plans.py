@@ -254,7 +254,7 @@ def _whitening(problem: Problem) -> tuple[Transformer, Transformer]:
     (plan, own, _, x, rows, _), options = problem, problem.plan.options
     construction, gp, top = options.construction, plan.place(own), own.amplitude**2
     assert construction.whitens is not None
-    if own.kernel not in kernels.STATIONARY:  # The real rows fill any padding.
+    if not kernels.traits(own.kernel).is_stationary:  # The real rows fill any padding.
         top = float(_largest_variance(gp, plan.place(np.resize(x[:rows], x.shape))))
     span = None if options.depth or options.neighbors else sharding.span(plan.mesh)
     degree = (span or min(options.neighbors or rows, rows)) * top

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import cho_solve
 
-from ppd_icl import kernels, likelihoods
+from ppd_icl import likelihoods
 from ppd_icl.errors import require, require_choice
 from ppd_icl.fit import objectives
 from ppd_icl.fit.objectives import Box, Local, Objective
@@ -139,7 +139,7 @@ def objective_of(
     rows: Context, likelihood: Likelihood, log_prior: Callable | None = None
 ) -> Objective:
     """The joint likelihood of all these rows, which are cleaned."""
-    is_closed = likelihood == likelihoods.NORMAL and "censored" not in rows.extra
+    is_closed = likelihoods.has_closed_form(likelihood, "censored" in rows.extra)
     found = (
         objectives.ClosedForm(rows)
         if is_closed
@@ -181,14 +181,14 @@ def _fit_gp(
     likelihood: Likelihood,
     log_prior: Callable | None,
 ) -> GP:
-    is_normal = likelihood == likelihoods.NORMAL and "censored" not in context.extra
+    is_normal = likelihoods.has_closed_form(likelihood, "censored" in context.extra)
     rows = context.cleaned(several=is_normal)
     (x, y), d, dtype = (rows.x, rows.y), rows.x.shape[1], rows.x.dtype
     extra = {k: rows.masked(jnp.asarray(v, dtype)) for k, v in rows.extra.items()}
     if is_normal and "offset" in extra:
         y = y - jnp.expand_dims(extra["offset"], range(1, y.ndim))
     rows = dataclasses.replace(rows, y=y, extra=extra)
-    is_linear = parsed[0][0].kernel is kernels.linear and formula.is_plain(parsed)
+    is_linear = parsed[0][0].is_linear and formula.is_plain(parsed)
     centre = (not is_linear) * x.sum(0, keepdims=True) / rows.count
     names, columns = [f"x{i}" for i in range(d)], [(i,) for i in range(d)]
     layout = Layout(names, columns, range(d), _spread(rows, x - centre))
@@ -199,7 +199,7 @@ def _fit_gp(
     ranges = jax.tree.map(lambda a: jnp.asarray(a, dtype), ranges)
     start, fixed = (_vectors(values, ranges, dtype) for values in (start, fixed))
     for weight, *factors in terms:  # Of a linear term, only α/ℓ matters.
-        if any(f.kernel is kernels.linear and f.scale not in fixed for f in factors):
+        if any(f.is_linear and f.scale not in fixed for f in factors):
             name = weight.scale
             fixed.setdefault(name, start.get(name, ranges[name].unit))
     if not likelihood.has_noise:

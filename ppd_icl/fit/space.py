@@ -1,5 +1,6 @@
 """A kernel's hyperparameters for one table: their names, bounds and starts, and θ."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,10 +8,9 @@ import numpy as np
 from flax import struct
 from numpy.typing import NDArray
 
-from ppd_icl import kernels
 from ppd_icl.errors import require
 from ppd_icl.kernels import GP
-from ppd_icl.kernels.formula import Factor, Formula, Terms, Values, same_level, weight
+from ppd_icl.kernels.formula import Factor, Formula, Level, Terms, Values, Weight
 from ppd_icl.support import limits
 
 # The least noise, as a share of the amplitude, which keeps A solvable in float64.
@@ -29,7 +29,7 @@ ENDS = {
 }
 
 # Roles that are searched as they are.
-_SIGNED = "angle", "prior_mean", "bend", "shift"
+_SIGNED = "angle", "prior_mean"
 
 # The name of the prior sd of an unknown mean.
 CONSTANT = "constant"
@@ -186,7 +186,7 @@ class Layout(NamedTuple):
 
 
 def _is_linear(term: tuple[Factor, ...]) -> bool:
-    return any(factor.kernel is kernels.linear for factor in term)
+    return any(factor.is_linear for factor in term)
 
 
 def _is_smooth(term: tuple[Factor, ...]) -> bool:
@@ -229,14 +229,14 @@ def bind(
         columns = layout.read_by(factor)
         own = [layout.groups[c] for c in columns]
         distinct, d = list(dict.fromkeys(own)), len(columns)
-        factor = factor._replace(
-            columns=columns, groups=tuple(map(distinct.index, own))
+        factor = dataclasses.replace(
+            factor, columns=columns, groups=tuple(map(distinct.index, own))
         )
         unit = layout.spreads[np.array(distinct)]
         if factor.period:
             period = add(owner, "period", unit, 1.0)
-            return factor._replace(
-                period=period, scale=add(owner, "smoothness", 1, 1.0)
+            return dataclasses.replace(
+                factor, period=period, scale=add(owner, "smoothness", 1, 1.0)
             )
         if is_rotated and d > 1:
             require(
@@ -246,10 +246,10 @@ def bind(
             )
             turns = np.ones(d * (d - 1) // 2)
             angle = add(owner, "angle", turns, 0.0, np.pi / 4, np.pi / 8)
-            factor = factor._replace(groups=tuple(range(d)), angle=angle)
+            factor = dataclasses.replace(factor, groups=tuple(range(d)), angle=angle)
             unit = unit * np.ones(d)
         start *= len(layout.groups) ** 0.5
-        return factor._replace(scale=add(owner, "lengthscale", unit, start))
+        return dataclasses.replace(factor, scale=add(owner, "lengthscale", unit, start))
 
     terms, offsets, levels = [], [], []
     for index, term in enumerate(parsed):
@@ -260,20 +260,18 @@ def bind(
         if has_amplitude or not (_is_linear(term) and layout.numeric):
             amplitude = add(owner, "amplitude", spread, 0.3 ** min(index, 1 + rank))
         parts = (f for f in term if layout.numeric or f.period or f.columns)
-        first = Factor(weight, scale=amplitude)
+        first = Weight(scale=amplitude)
         terms.append((first, *(bound(owner, f, start) for f in parts)))
     for i in layout.categories:
-        name, same = layout.names[i], Factor(same_level, layout.columns[i])
-        offsets.append(
-            (Factor(weight, scale=add(name, "amplitude", spread, 0.3)), same)
-        )
-        levels.append(same._replace(scale=add(name, "correlation", 1, 0.8)))
+        name, same = layout.names[i], Level(columns=layout.columns[i])
+        offsets.append((Weight(scale=add(name, "amplitude", spread, 0.3)), same))
+        levels.append(dataclasses.replace(same, scale=add(name, "correlation", 1, 0.8)))
     return (*((*term, *levels) for term in terms), *offsets), ranges
 
 
 def with_constant(terms: Terms) -> Terms:
     """And a last term for an unknown mean, whose sd is the value `CONSTANT`."""
-    return (*terms, (Factor(weight, name=CONSTANT, scale=CONSTANT),))
+    return (*terms, (Weight(name=CONSTANT, scale=CONSTANT),))
 
 
 def space_of(

@@ -121,7 +121,7 @@ class TaskDistribution:
     detection_limit: float | None = None
 
     def __post_init__(self) -> None:
-        has_grid = self.prior_function in GRIDS
+        has_grid = self.has_grid
         kernels.get(self.kernel or "rbf")
         require(self.d >= 1, f"d is {self.d}; use at least 1 feature")
         require_choice("inputs", self.inputs, INPUTS)
@@ -173,10 +173,13 @@ class TaskDistribution:
     @property
     def has_closed_form(self) -> bool:
         """Whether a GP's labels would have one. A simulator's need not."""
-        return (
-            self.likelihood_record == likelihoods.NORMAL
-            and self.detection_limit is None
-        )
+        is_censored = self.detection_limit is not None
+        return likelihoods.has_closed_form(self.likelihood_record, is_censored)
+
+    @property
+    def has_grid(self) -> bool:
+        """Whether the prior draws from finitely many GPs, which `settings` lists."""
+        return self.prior_function in GRIDS
 
     @property
     def prior_function(self) -> Prior:
@@ -185,8 +188,7 @@ class TaskDistribution:
     @property
     def simulator(self) -> simulators.Simulator | None:
         prior = self.prior_function
-        is_own = prior not in PRIORS.values() and simulators.draws_tasks(prior, self.d)
-        return prior if is_own else None
+        return prior if simulators.draws_tasks(prior, self.d) else None
 
     def has_truth(self, n_min: int, n_max: int) -> bool:
         """Whether tasks of these sizes come with their true PPD."""

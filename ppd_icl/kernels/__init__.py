@@ -6,7 +6,7 @@ their lengthscales, to the [n, m] matrix at amplitude 1.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import chex
 import jax
@@ -184,24 +184,48 @@ def exponential(x: Array, y: Array) -> Array:
     return exp(matmul(x, y.T))
 
 
-# Functions of the distance alone, with values from 0 to 1.
-_OF_DISTANCE: dict[Kernel, Callable[[Array], Array]] = {
-    rbf: _rbf,
-    matern12: _matern12,
-    matern32: _matern32,
-    matern52: _matern52,
+class KernelTraits(NamedTuple):
+    """What is known of a kernel besides its values. Of a user's own, nothing is.
+
+    Attributes:
+      profile: the kernel as a function of r² alone, with values from 0 to 1.
+      distance: the function that finds r² well enough for that profile.
+      is_linear: it is xᵀy. So it has rank d, and only α/ℓ matters.
+      is_positive: no value is below 0.
+      has_softmax: on a sphere it is a multiple of softmax attention's score.
+    """
+
+    profile: Callable[[Array], Array] | None = None
+    distance: Kernel = squared_distance
+    is_linear: bool = False
+    is_positive: bool = False
+    has_softmax: bool = False
+
+    @property
+    def is_stationary(self) -> bool:
+        """Whether it depends on the distance alone, so that κ(x, x) = 1."""
+        return self.profile is not None
+
+
+_TRAITS: dict[Kernel, KernelTraits] = {
+    linear: KernelTraits(is_linear=True),
+    rbf: KernelTraits(_rbf, is_positive=True, has_softmax=True),
+    matern12: KernelTraits(_matern12, _by_differences, is_positive=True),
+    matern32: KernelTraits(_matern32, is_positive=True),
+    matern52: KernelTraits(_matern52, is_positive=True),
+    exponential: KernelTraits(is_positive=True),
 }
-STATIONARY = tuple(_OF_DISTANCE)
-KERNELS = {kernel.__name__: kernel for kernel in (linear, *STATIONARY)}
+KERNELS = {k.__name__: k for k in (linear, rbf, matern12, matern32, matern52)}
 
 
 def get(kernel: str | Kernel) -> Kernel:
+    """The kernel of this name or `module:function`; or the function itself."""
     return naming.resolve(kernel, KERNELS, "kernel")
 
 
-def is_positive(kernel: Kernel) -> bool:
-    """Whether every value is known to be ≥ 0."""
-    return kernel in (*STATIONARY, exponential)
+def traits(kernel: Kernel) -> KernelTraits:
+    """What a kernel can do. One that holds values need not be hashable."""
+    return next((own for k, own in _TRAITS.items() if k is kernel), KernelTraits())
 
 
 def gram(kernel: Kernel, x: Array, y: Array) -> Array:
@@ -234,14 +258,12 @@ def scaled_gram(kernel: Kernel, x: Array, y: Array, scales: Array) -> Array:
     For a built-in kernel, the slopes of each row's sum in all d scales take one product
     with 2d + 1 vectors. Otherwise they would take an array [n, m, d].
     """
-    if kernel is linear:
-        return linear(x * scales[None] ** 2, y)
-    if kernel not in STATIONARY:
+    if (own := traits(kernel)).is_linear:
+        return kernel(x * scales[None] ** 2, y)
+    if own.profile is None:
         return gram(kernel, x * scales[None], y * scales[None])
     held = jax.lax.stop_gradient(scales)[None]
-    distance = _by_differences if kernel is matern12 else squared_distance
-    r2 = _weighted(distance(x * held, y * held), x, y, scales**2)
-    return _OF_DISTANCE[kernel](r2)
+    return own.profile(_weighted(own.distance(x * held, y * held), x, y, scales**2))
 
 
 def diagonal(kernel: Kernel, x: Array, y: Array | None = None) -> Array:
@@ -260,7 +282,7 @@ def radius(kernel: Kernel, x: Array) -> Array:
     if hasattr(kernel, "radius"):
         return kernel.radius(x)
     norm = jnp.linalg.norm(x, axis=1).max()
-    if kernel is linear:  # Its error is relative, at any radius.
+    if traits(kernel).is_linear:  # Its error is relative, at any radius.
         return 0 * norm
     return jnp.maximum(norm, norm**2) if x.shape[1] > EXACT_FEATURES else norm
 

@@ -12,9 +12,10 @@ that in float64, so its solvers, bounds and neighbours see a kernel with no valu
 """
 
 import ast
+import dataclasses
 import itertools
 import math
-from typing import Any, NamedTuple, cast
+from typing import Any, ClassVar, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -61,15 +62,20 @@ def _turned(x: Any, angles: Any, xp: Any) -> Any:
     return xp.stack(axes, axis=1)
 
 
-class Factor(NamedTuple):
+def _circle(radius: Any, code: Any) -> Any:
+    xp, angle = code.__array_namespace__(), _GOLDEN_ANGLE * code
+    return xp.column_stack([radius * xp.cos(angle), radius * xp.sin(angle)])
+
+
+@dataclasses.dataclass(frozen=True)
+class Factor:
     """One kernel of a product. Its last three fields are names of values.
 
     Attributes:
       columns: those that it reads. As parsed they are names, and none stands for all.
       groups: for each column, the place of its lengthscale.
       name: the kernel's, as it was written.
-      scale: its lengthscale. A `weight` has its amplitude here, or else 1; and
-        `same_level` its ρ, or else 0.
+      scale: its lengthscale.
     """
 
     kernel: Kernel
@@ -80,17 +86,30 @@ class Factor(NamedTuple):
     angle: str = ""
     period: str = ""
 
+    is_level: ClassVar[bool] = False
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the factor is a trend, which says nothing of which rows are near."""
+        return kernels.traits(self.kernel).is_linear
+
+    @property
+    def width(self) -> int:
+        """How many columns `features` gives."""
+        return len(self.columns) * (2 if self.period else 1)
+
     def of(self, x: Any) -> Any:
+        """The columns of x that the factor reads."""
         run = range(self.columns[0], self.columns[-1] + 1)
         is_run = self.columns == tuple(run)
         return x[:, run.start : run.stop] if is_run else x[:, np.array(self.columns)]
 
     def number(self, values: Values) -> Any:
-        """The amplitude, or ρ."""
-        return values[self.scale][0] if self.scale else float(self.kernel is weight)
+        """The value of a factor that has only one."""
+        return values[self.scale][0]
 
     def _coordinates(self, values: Values, x: Any) -> tuple[Any, Any]:
-        """With the lengthscale of each."""
+        """The factor's columns, turned or wound; and the lengthscale of each."""
         x, xp, lengthscale = self.of(x), x.__array_namespace__(), values[self.scale]
         if self.period:  # RBF on a circle is exp(−2 sin²(π Δ/p) / ℓ²).
             phase = 2 * np.pi * x / values[self.period][0]
@@ -99,26 +118,58 @@ class Factor(NamedTuple):
         return x, lengthscale[np.array(self.groups)]
 
     def features(self, values: Values, x: Any, unit: Any) -> Any:
-        """What its kernel reads. `unit` divides an amplitude."""
-        xp = x.__array_namespace__()
-        if self.kernel not in (weight, same_level):
-            x, lengthscale = self._coordinates(values, x)
-            return x / lengthscale[None]
-        ones, value = xp.ones_like(x[:, :1]), self.number(values)
-        if self.kernel is weight:
-            return ones * value / unit
-        return xp.hstack([ones * value**0.5, ones * (1 - value) ** 0.5, self.of(x)])
+        """What the factor's kernel reads. `unit` divides an amplitude."""
+        x, lengthscale = self._coordinates(values, x)
+        return x / lengthscale[None]
 
-    def gram(self, values: Values | None, x: Array, y: Array) -> Any:
-        """Its kernel on its `features`, in a form that is cheap to differentiate."""
-        if values is None:
-            return self.kernel(self.of(x), self.of(y))
-        if self.kernel is weight:
-            return self.number(values) ** 2
-        if self.kernel is same_level:
-            return jnp.where(self.of(x) == self.of(y).T, 1, self.number(values))
+    def gram(self, values: Values, x: Array, y: Array) -> Any:
+        """The kernel on its `features`, in a form that is cheap to differentiate."""
         (x, lengthscale), (y, _) = (self._coordinates(values, u) for u in (x, y))
         return kernels.scaled_gram(self.kernel, x, y, 1 / lengthscale)
+
+    def place(self, lifted: Any) -> Any:
+        """Coordinates in which rows that this factor finds alike are near."""
+        return self.of(lifted)
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight(Factor):
+    """A term's variance. `scale` names its amplitude, which is otherwise 1."""
+
+    kernel: Kernel = weight
+    width = 1
+
+    def number(self, values: Values) -> Any:
+        return values[self.scale][0] if self.scale else 1.0
+
+    def features(self, values: Values, x: Any, unit: Any) -> Any:
+        return x.__array_namespace__().ones_like(x[:, :1]) * self.number(values) / unit
+
+    def gram(self, values: Values, x: Array, y: Array) -> Any:
+        return self.number(values) ** 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Level(Factor):
+    """A category: 1 within a level, and ρ between two. `scale` names ρ, else 0."""
+
+    kernel: Kernel = same_level
+    is_level = True
+    width = 3
+
+    def number(self, values: Values) -> Any:
+        return values[self.scale][0] if self.scale else 0.0
+
+    def features(self, values: Values, x: Any, unit: Any) -> Any:
+        xp, rho = x.__array_namespace__(), self.number(values)
+        ones = xp.ones_like(x[:, :1])
+        return xp.hstack([ones * rho**0.5, ones * (1 - rho) ** 0.5, self.of(x)])
+
+    def gram(self, values: Values, x: Array, y: Array) -> Any:
+        return jnp.where(self.of(x) == self.of(y).T, 1, self.number(values))
+
+    def place(self, lifted: Any) -> Any:
+        return _circle(*self.of(lifted).T[1:])
 
 
 Terms = tuple[tuple[Factor, ...], ...]
@@ -129,7 +180,7 @@ class Formula:
     """A kernel whose hyperparameters are its leaves. Like any, it has amplitude 1.
 
     Attributes:
-      terms: each one's first factor is its `weight`.
+      terms: each one's first factor is its `Weight`.
       values: by name, in the features' and the labels' units. None once they are lifted
         into the features.
     """
@@ -139,7 +190,13 @@ class Formula:
 
     def __call__(self, x: Array, y: Array) -> Array:
         x, y = jnp.asarray(x), jnp.asarray(y)
-        each = (math.prod(f.gram(self.values, x, y) for f in t) for t in self.terms)
+
+        def gram(factor: Factor) -> Any:
+            if self.values is None:
+                return factor.kernel(factor.of(x), factor.of(y))
+            return factor.gram(self.values, x, y)
+
+        each = (math.prod(map(gram, term)) for term in self.terms)
         total = jnp.broadcast_to(cast(Array, sum(each)), (len(x), len(y)))
         return total if self.values is None else total / self.amplitude**2
 
@@ -163,10 +220,8 @@ class Formula:
         places = itertools.count()
 
         def bare(factor: Factor) -> Factor:
-            width = len(factor.columns) * (2 if factor.period else 1)
-            own: dict[Kernel, int] = {weight: 1, same_level: 3}
-            width = own.get(factor.kernel, width)
-            return Factor(factor.kernel, tuple(itertools.islice(places, width)))
+            columns = tuple(itertools.islice(places, factor.width))
+            return type(factor)(factor.kernel, columns)
 
         return Formula(tuple(tuple(map(bare, term)) for term in self.terms))
 
@@ -177,7 +232,7 @@ class Formula:
 
     @property
     def _offsets(self) -> list[tuple[Factor, ...]]:
-        return [t for t in self.terms if [f.kernel for f in t[1:]] == [same_level]]
+        return [t for t in self.terms if len(t) == 2 and t[1].is_level]
 
     def place(self, x: Any) -> Any:
         """Trends say nothing of nearness, unless there is nothing else.
@@ -188,24 +243,16 @@ class Formula:
         if self.values is not None:
             return self.lifted().place(self.features(x))
         xp = x.__array_namespace__()
-
-        def circle(radius: Any, code: Any) -> Any:
-            angle = _GOLDEN_ANGLE * code
-            return xp.column_stack([radius * xp.cos(angle), radius * xp.sin(angle)])
-
-        def coordinates(factor: Factor) -> Any:
-            own = factor.of(x)
-            return circle(*own.T[1:]) if factor.kernel is same_level else own
-
-        idle = (weight, same_level, kernels.linear)
-        terms = [t for t in self.terms if any(f.kernel not in idle for f in t)]
-        local = [f for t in terms for f in t[1:] if f.kernel is not kernels.linear]
-        blocks = [coordinates(factor) for factor in local or self.factors]
+        terms = [
+            t for t in self.terms if not all(f.is_level or f.is_linear for f in t[1:])
+        ]
+        local = [f for term in terms for f in term[1:] if not f.is_linear]
+        blocks = [factor.place(x) for factor in local or self.factors]
         if terms:  # Weights are shares of the whole amplitude, which a query may zero.
             rest = sum(term[0].of(x)[:, 0] ** 2 for term in terms) ** 0.5 + 1e-30
             for size, level in self._offsets:
                 radius = xp.minimum(size.of(x)[:, 0] / rest, 2) / len(self._offsets)
-                blocks.append(circle(radius, level.of(x)[:, 2]))
+                blocks.append(_circle(radius, level.of(x)[:, 2]))
         return xp.hstack(blocks or [0 * x[:, :1]])
 
     def levels(self, x: Any) -> Any:
@@ -216,7 +263,7 @@ class Formula:
 
     def radius(self, x: Array) -> Array:
         """Of a lifted one."""
-        rounded = (f for f in self.factors if f.kernel is not same_level)
+        rounded = (f for f in self.factors if not f.is_level)
         each = (kernels.radius(f.kernel, f.of(x)) for f in rounded)
         return sum(each, jnp.asarray(len(self.factors), x.dtype))
 
@@ -228,7 +275,7 @@ class Formula:
 def simplified(gp: GP, width: int) -> GP:
     """A formula's GP as an ordinary one, if it is one kernel on all these columns."""
     kernel = cast(Formula, gp.kernel)
-    [first, *rest], values = kernel.factors or [Factor(weight)], kernel.values or {}
+    [first, *rest], values = kernel.factors or [Weight()], kernel.values or {}
     is_whole = first.columns == tuple(range(width)) and len(kernel.terms) == 1
     if rest or first.angle or first.period or not is_whole:
         return gp

@@ -72,7 +72,7 @@ class Architecture(Settings):
             gp = self.tasks.typical_gp()
             require(
                 self.tasks.inputs == "unit_norm"
-                and gp.kernel is kernels.rbf
+                and kernels.traits(gp.kernel).has_softmax
                 and len(set(gp.lengthscale)) == 1,
                 "softmax attention needs the rbf kernel with one lengthscale, and "
                 "inputs=unit_norm",

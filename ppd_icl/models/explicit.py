@@ -12,7 +12,6 @@ from ppd_icl.constructions import mixture
 from ppd_icl.constructions.record import Construction
 from ppd_icl.distributions import Normal, mix
 from ppd_icl.errors import require
-from ppd_icl.gp import priors
 from ppd_icl.kernels import GP
 from ppd_icl.models import parameterizations
 from ppd_icl.models.family import Family, HeadOutput
@@ -125,7 +124,7 @@ class Mixed(Explicit):
     def check(self, architecture: Settings) -> None:
         super().check(architecture)
         require(
-            architecture.tasks.prior_function in priors.GRIDS,
+            architecture.tasks.has_grid,
             "the mixture construction needs settings to mix; use prior=mixture",
         )
 

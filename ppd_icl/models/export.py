@@ -15,7 +15,6 @@ from ppd_icl.constructions import relu_head
 from ppd_icl.errors import require
 from ppd_icl.kernels import Kernel, matmul
 from ppd_icl.models.model import Model
-from ppd_icl.models.network import Network
 from ppd_icl.support import naming
 from ppd_icl.tasks import Context
 from ppd_icl.transformer import checks, dense, literal
@@ -122,7 +121,7 @@ def export(model: Model, width: int = 1024) -> Exported:
       with its `params`.
     """
     family, edges = model.architecture.family, np.asarray(model.edges)
-    if isinstance(family, Network):
+    if hasattr(family, "module"):
         params = jax.device_get(model.params)
         flat = traverse_util.flatten_dict(params, sep=".")
         return Exported(flat | {"edges": edges}, family.module(model), params)

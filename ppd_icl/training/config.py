@@ -9,9 +9,9 @@ import flax.linen as nn
 import numpy as np
 import optax
 
-from ppd_icl import likelihoods
+from ppd_icl import kernels, likelihoods
 from ppd_icl.errors import InputError, require, require_choice
-from ppd_icl.gp import priors, simulators
+from ppd_icl.gp import simulators
 from ppd_icl.gp.priors import TaskDistribution
 from ppd_icl.likelihoods.record import Likelihood
 from ppd_icl.models.architecture import STARTS, Architecture
@@ -19,7 +19,7 @@ from ppd_icl.support import naming
 from ppd_icl.training import codecs
 from ppd_icl.training.losses import LOSSES
 
-# The published learning rate and steps, by (is BLR, is theory).
+# The published learning rate and steps, by (has a linear kernel, is theory).
 _PAPER = {
     (True, True): (2e-4, 10_000),
     (True, False): (2e-4, 20_000),
@@ -113,8 +113,8 @@ def _preset(
     """The loss, the steps, the batch, the queries and the learning rate."""
     kind, family = architecture.parameterization, architecture.family
     if preset == "paper":
-        is_blr = architecture.tasks.prior_function is priors.blr
-        rate, steps = _PAPER[is_blr, kind == "theory"]
+        kernel = kernels.traits(architecture.tasks.typical_gp().kernel)
+        rate, steps = _PAPER[kernel.is_linear, kind == "theory"]
         return "sampled_bin", steps, 128, 1, rate
     # Shallow models start farther from their best and have cheaper steps.
     steps = min(max(8000 // architecture.depth, 250), 2000)

@@ -161,7 +161,7 @@ def scores(
         return PerLane(one, kernels.gram(kernel, q, k))
     if len(keys.x) > 1:
         return PerLane(kernels.gram(kernel, k, q), one)
-    if kernel is kernels.linear and source == name and 2 * k.shape[1] < count:
+    if kernels.traits(kernel).is_linear and source == name and 2 * k.shape[1] < count:
         return Shared((k, q.T))  # Costs n·d where the full pattern costs n².
     return Shared((kernels.gram(kernel, k, q),))
 

@@ -14,7 +14,7 @@ from support import ordinary_kriging, problem
 import ppd_icl
 from ppd_icl import Head, InputError, PPDClassifier, PPDRegressor, PPDWarning, kernels
 from ppd_icl.fit import periods
-from ppd_icl.kernels.formula import Factor, Formula, weight
+from ppd_icl.kernels.formula import Factor, Formula, Weight
 from ppd_icl.tables.schema import Schema
 from ppd_icl.transformer import literal
 
@@ -92,8 +92,8 @@ def test_the_periodogram_finds_a_period_among_uneven_rows_with_a_trend(seed):
 def test_a_sum_is_one_head_for_each_term(x64):
     """A formula's kernel on lifted features, against two heads on the plain ones."""
     terms = (
-        (Factor(weight, scale="size"), Factor(kernels.rbf, (0, 1), (0, 1), scale="l")),
-        (Factor(weight), Factor(kernels.linear, (1,), (0,), scale="slope")),
+        (Weight(scale="size"), Factor(kernels.rbf, (0, 1), (0, 1), scale="l")),
+        (Weight(), Factor(kernels.linear, (1,), (0,), scale="slope")),
     )
     values = {
         "size": np.array([0.5]),

@@ -156,7 +156,9 @@ def test_a_truncated_checkpoint_is_named_and_kept(tmp_path, refused, part):
     assert len(ppd_icl.train(CONFIG, tmp_path / "w").history) == 30
 
 
-@pytest.mark.parametrize("name", kernels.STATIONARY)
+@pytest.mark.parametrize(
+    "name", [k for k in kernels.KERNELS.values() if kernels.traits(k).is_stationary]
+)
 def test_kernels_ask_for_an_accurate_exp(name):
     x = np.ones((2, 2), np.float32)
     kernel = jax.jit(kernels.get(name))
