@@ -4,11 +4,14 @@ import dataclasses
 from typing import Any
 
 import chex
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
 from ppd_icl.kernels import check_rows
+from ppd_icl.support import arrays
 
 
 @struct.dataclass
@@ -39,6 +42,15 @@ class Context:
             return values
         mask = jnp.expand_dims(self.mask, range(values.ndim - 1))
         return jnp.where(mask, values, 0)
+
+    def take(self, index: Any) -> "Context":
+        """The rows at these places, or in this slice."""
+        return jax.tree.map(lambda a: a[index], self)
+
+    def padded(self, size: int) -> "Context":
+        """Unmasked rows, with zeros up to `size`, and a mask that marks those."""
+        rows = jax.tree.map(lambda a: arrays.padded(a, size), self)
+        return dataclasses.replace(rows, mask=np.arange(size) < len(self.y))
 
     def first_target(self) -> "Context":
         return self if self.y.ndim == 1 else dataclasses.replace(self, y=self.y[:, 0])
@@ -76,10 +88,18 @@ class Task:
     truth: Any = None
 
 
-def padded_size(n: int) -> int:
-    """The least of 16, 24, 32, 48, 64, 96, … that holds n rows.
+def padded_size(n: int, is_fine: bool = False) -> int:
+    """The size class of n rows. Tables of one class share their compiled programs.
 
-    Two sizes to an octave bound the number of compilations by 2 log₂ n.
+    The classes are 16, 24, 32, 48, 64, 96 and so on. Two to an octave bound the number
+    of compilations by 2 log₂ n.
+
+    Args:
+      is_fine: for work of n³, in which padding is dear. The classes are then 80,
+        multiples of 64 up to 1,024, and multiples of 128. A whole search on 80 rows
+        takes less time than one compilation.
     """
+    if is_fine:
+        return 80 if n <= 80 else n + -n % (64 if n <= 1024 else 128)
     power = 1 << max(n - 1, 15).bit_length()
     return power * 3 // 4 if 16 < n <= power * 3 // 4 else power

@@ -232,9 +232,7 @@ def _by_propagation(
 ) -> maximize.Fit:
     n, most, likelihood = len(rows.y), options.max_fit_rows, options.likelihood
     if n > most:
-        rows = maximize.take(
-            rows, np.random.default_rng(0).choice(n, most, replace=False)
-        )
+        rows = rows.take(np.random.default_rng(0).choice(n, most, replace=False))
     each = rows_of(rows.y, rows.extra)
     is_flat = is_constant(each.label) and (
         likelihood.additive or likelihood.labels.is_binary or not each.label.any()

@@ -23,7 +23,6 @@ from ppd_icl.constructions import newton_schulz, readout
 from ppd_icl.constructions.record import Build
 from ppd_icl.errors import InputError, require
 from ppd_icl.estimators.options import Options
-from ppd_icl.fit.maximize import LEAST_SIZE
 from ppd_icl.fit.space import FLOOR
 from ppd_icl.kernels import GP
 from ppd_icl.models.model import Model
@@ -127,10 +126,7 @@ def _room(n: int, options: Options, is_growing: bool, span: int) -> tuple[int, f
         return size, 3 if options.exact else 2
     if options.depth:
         return size, 8
-    if _is_refitted_often(n, options) and size <= LEAST_SIZE:
-        return LEAST_SIZE, 1
-    unit = 64 if size <= 1024 else min(span, 256)
-    return -(-size // unit) * unit, 1.3 if is_growing else 0.75
+    return padded_size(size, is_fine=True), 1.3 if is_growing else 0.75
 
 
 def plans(

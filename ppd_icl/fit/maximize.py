@@ -1,6 +1,6 @@
 """A table's fit: from several starts, on rows padded to a size class, at any size.
 
-Python picks the starts and the rows. Every step is `newton.descend`. The data are in
+Python picks the starts and the rows. Every descent is `newton.fit`. The data are in
 standard units.
 """
 
@@ -28,7 +28,7 @@ from ppd_icl.gp import neighbors, repeats
 from ppd_icl.kernels import Kernel
 from ppd_icl.kernels.formula import Values
 from ppd_icl.support import sharding
-from ppd_icl.tasks import Context
+from ppd_icl.tasks import Context, padded_size
 
 # (lengthscale / √d, noise / amplitude), from wiggly to nearly linear.
 STARTS = ((0.04, 0.3), (0.2, 0.5), (1.0, 0.5), (4.0, 0.1))
@@ -51,9 +51,6 @@ LAST_TERMS = 2**17
 # each other, which makes a fit a hundred times as slow.
 _ONE_THREAD_ROWS = 1000
 
-# The first size class. All of a search on 80 rows takes less than one compilation.
-LEAST_SIZE = 80
-
 # Rows, or nats of gain, that each free value needs before it says something.
 _PER_VALUE = 10
 
@@ -69,7 +66,7 @@ _holding = threading.Lock()
 
 
 class Fit(NamedTuple):
-    """The result.
+    """The hyperparameters that a search found, and how well they do.
 
     Attributes:
       at_bound: (name, index, "lower" or "upper") for each value that ended there.
@@ -89,22 +86,12 @@ class Fit(NamedTuple):
 
 
 def unfitted(space: Space) -> Fit:
-    """With 1 for all that is free."""
+    """The result where nothing can be fitted: 1 for each value that is free."""
     return Fit(space.values(np.zeros(len(space.names))), [], np.inf, 0)
 
 
-def padded(rows: Context) -> Context:
-    """To a size class, so that near sizes share their program."""
-    n = len(rows.y)
-    unit = 64 if n <= 1024 else 128
-    size = LEAST_SIZE if n <= LEAST_SIZE else n + -n % unit
-    more = [(0, size - n), (0, 0)]
-    rows = jax.tree.map(lambda a: np.pad(a, more[: a.ndim]), rows)
-    return dataclasses.replace(rows, mask=np.arange(size) < n)
-
-
-def take(rows: Context, index: Any) -> Context:
-    return jax.tree.map(lambda a: a[index], rows)
+def _padded(rows: Context) -> Context:
+    return rows.padded(padded_size(len(rows.y), is_fine=True))
 
 
 def pure_noise(y: NDArray, constant: float = 0.0) -> float:
@@ -137,7 +124,10 @@ def starts_of(space: Space, more: Sequence[tuple] = ()) -> list[NDArray]:
 
 
 def wakened(space: Space, theta: NDArray) -> NDArray:
-    """Back from the plateaus, on which a feature or a term has no say and no slope."""
+    """θ with huge lengthscales and tiny amplitudes pulled in.
+
+    Out there a feature or a term has no effect, and so no gradient brings it back.
+    """
     roles = np.array([role_of(name) for name, _ in space.names])
     low = np.where(np.isin(roles, ["amplitude", "noise"]), np.log(0.01), -np.inf)
     high = np.where(np.isin(roles, ["lengthscale", "correlation"]), np.log(30), np.inf)
@@ -160,11 +150,11 @@ def _second_chances(space: Space, theta: NDArray, rows: int) -> list[NDArray]:
     return [np.clip(each, *space.ends()) for each in found]
 
 
-class Search:
+class Multistart:
     """Descents in one space, on one device, with a bar for the user who waits."""
 
     def __init__(
-        self, space: Space, mesh: Mesh, rows: int, pool: Executor, bar: Any
+        self, space: Space, mesh: Mesh, rows: int, pool: Executor, bar: tqdm.tqdm
     ) -> None:
         self.space, self.mesh, self.pool, self.bar = space, mesh, pool, bar
         self.rows = rows
@@ -180,38 +170,33 @@ class Search:
         is_slow = own.is_done or (own.steps > 3 and not _is_rugged(self.space))
         return bool(is_near or (is_slow and lag > _HOPELESS + 10 * own.promised))
 
-    def race(self, objective: Objective, starts: Sequence, tolerance: float) -> list:
-        """From each θ or descent, side by side. Distinct optima, the best first."""
-        field = [
-            each._replace(is_done=np.False_)
-            if isinstance(each, Descent)
-            else newton.begin(objective, each)
-            for each in starts
-        ]
-        # A few steps at a time, so that Ctrl-C works and the bar moves.
-        size = sum(a.size for a in jax.tree.leaves(objective))
-        descend = sharding.quickly_compiled(newton.descend)
-        if isinstance(objective, objectives.ChainRule):
-            descend = functools.partial(sharding.alone, descend)
-        stride = 1 if size > 1000 else 16
-
-        def advance(old: Descent) -> Descent:
-            if old.is_done:
-                return old
+    def _side_by_side(
+        self, advance: Callable[[Descent], Descent], field: list[Descent]
+    ) -> list[Descent]:
+        def in_thread(descent: Descent) -> Descent:
             with sharding.working(np.float64, self.mesh):
-                inputs = objective, self.placed, old, tolerance, stride
-                return jax.device_get(descend(*inputs))
+                return advance(descent)
 
+        self.bar.update(0)  # Its clock moves.
+        return list(self.pool.map(in_thread, field))
+
+    def race(
+        self, objective: Objective, starts: Sequence[NDArray | Descent], nats: float
+    ) -> list[Descent]:
+        """The distinct optima from these starts, to within `nats`, the best first."""
+        is_large = sum(a.size for a in jax.tree.leaves(objective)) > 1000
         self.bar.total = max(self.bar.total, self.bar.n + 1)
-        while not all(each.is_done for each in field):
-            moved = list(self.pool.map(advance, field))
-            self.bar.update(0)  # Its clock moves.
-            field = []
-            for each in sorted(moved, key=lambda each: each.local.value):
-                if not any(self._is_behind(each, better) for better in field):
-                    field.append(each)
+        found = newton.fit(
+            objective,
+            self.placed,
+            starts,
+            nats,
+            stride=1 if is_large else 16,
+            each=self._side_by_side,
+            is_behind=self._is_behind,
+        )
         self.bar.update()
-        return field
+        return found
 
     def best(
         self,
@@ -220,7 +205,11 @@ class Search:
         tolerance: float,
         sample: Objective | None = None,
     ) -> Descent:
-        """One start is a warm one, and stays in its own valley."""
+        """The best optimum from these starts. A lone start stays in its own valley.
+
+        Args:
+          sample: the objective on fewer rows, which sorts out the starts first.
+        """
         objective, is_cold = jax.device_put(objective), len(starts) > 1
         if sample and is_cold:
             scouts = self.race(jax.device_put(sample), starts, _ROUGH)
@@ -276,7 +265,7 @@ def fitting(mesh: Mesh, is_small: bool, stages: int) -> Iterator[tqdm.tqdm]:
 @contextlib.contextmanager
 def searching(
     space: Space, mesh: Mesh, rows: int, head: int | None = None
-) -> Iterator[Search]:
+) -> Iterator[Multistart]:
     """A search, with its threads and its progress bar.
 
     Args:
@@ -287,7 +276,7 @@ def searching(
         fitting(mesh, is_small, _RACES) as bar,
         ThreadPoolExecutor(2 if is_small else 1) as pool,
     ):
-        yield Search(space, mesh, rows, pool, bar)
+        yield Multistart(space, mesh, rows, pool, bar)
 
 
 def _result(space: Space, found: Descent, flat: float) -> Fit:
@@ -302,7 +291,7 @@ def sample_of(rows: Context) -> Context | None:
         return None
     first = np.random.default_rng(0).permutation(n)
     pairs = np.column_stack([first, neighbors.others(rows.x, first, 1)]).ravel()
-    return take(rows, list(dict.fromkeys(pairs))[:_SAMPLE])
+    return rows.take(list(dict.fromkeys(pairs))[:_SAMPLE])
 
 
 def jointly(
@@ -314,7 +303,7 @@ def jointly(
     warm: NDArray | None = None,
     tolerance: float = _FINE,
 ) -> Fit:
-    """By the joint likelihood of all the rows.
+    """The hyperparameters that maximise the joint likelihood of all the rows.
 
     Args:
       flat: the objective's value for labels that are pure noise.
@@ -323,12 +312,14 @@ def jointly(
     starts = starts_of(space) if warm is None else [wakened(space, warm)]
     sample = sample_of(rows) if len(starts) > 1 else None
     with searching(space, mesh, len(rows.y)) as search:
-        whole = objective_of(padded(rows))
-        part = objective_of(padded(sample)) if sample else None
+        whole = objective_of(_padded(rows))
+        part = objective_of(_padded(sample)) if sample else None
         return _result(space, search.best(whole, starts, tolerance, part), flat)
 
 
-def _chained(rows: Context, head: int, terms: NDArray, kernel: Kernel) -> Any:
+def _chained(
+    rows: Context, head: int, terms: NDArray, kernel: Kernel
+) -> objectives.ChainRule:
     variance = rows.extra.get("error_bar", np.zeros(len(rows.y))) ** 2
     near = neighbors.earlier(rows.x, terms, EARLIER, kernel)
     groups = neighbors.in_batches(
@@ -339,7 +330,7 @@ def _chained(rows: Context, head: int, terms: NDArray, kernel: Kernel) -> Any:
     groups = jax.tree.map(
         lambda a: np.pad(a, [(0, room)] + [(0, 0)] * (a.ndim - 1)), groups
     )
-    first = objectives.ClosedForm(padded(take(rows, slice(head)))) if head else None
+    first = objectives.ClosedForm(_padded(rows.take(slice(head)))) if head else None
     return objectives.ChainRule(groups, count, first)
 
 
@@ -364,21 +355,22 @@ def by_chain_rule(
     mesh: Mesh,
     warm: NDArray | None = None,
 ) -> Fit:
-    """Under normal noise. After the first `head` rows, each is given its neighbours.
+    """The fit of many rows under normal noise, by Vecchia's approximation.
 
+    After the first `head` rows, each is predicted from its earlier neighbours alone.
     The order is random and fixed. Neighbours come from all rows, so none is too fine.
     """
     (n, d), rng = rows.x.shape, np.random.default_rng(0)
     site = repeats.sites_of(rows.x)
     if 2 < site.max() + 1 <= n // 2 and space.free.keys() - {"noise"}:
         return _by_sites(space, rows, site, head, constant, mesh, warm)
-    rows = take(rows, rng.permutation(n))
+    rows = rows.take(rng.permutation(n))
     few, many = (
         np.unique(np.linspace(head, n - 1, count).round().astype(int))
         for count in (TERMS, max(TERMS, 4 * LAST_TERMS // max(d, 2) ** 2))
     )
 
-    def chained(theta: NDArray, terms: NDArray) -> Any:
+    def chained(theta: NDArray, terms: NDArray) -> objectives.ChainRule:
         return _chained(rows, head, terms, space.at(theta)[0].kernel)
 
     sample = chained(space.start(*STARTS[1]) if warm is None else warm, few)
@@ -386,7 +378,7 @@ def by_chain_rule(
     starts = starts_of(space, more) if warm is None else [wakened(space, warm)]
     with searching(space, mesh, n, head) as search:
         pairs = sample_of(rows) if head > 1.5 * _SAMPLE else None
-        part = objectives.ClosedForm(padded(pairs)) if pairs else None
+        part = objectives.ClosedForm(_padded(pairs)) if pairs else None
         found = search.best(sample, starts, _ROUGH, part)
         whole = jax.device_put(chained(found.theta, many))
         found = search.race(whole, [found.theta], 0.02)[0]

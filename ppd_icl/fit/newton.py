@@ -1,8 +1,8 @@
-"""The fit, as a pure function: damped second-order steps, whatever the objective."""
+"""The one fit, by damped second-order steps on any objective; and `fit_gp`."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from ppd_icl.fit.objectives import Box, Local, Objective
 from ppd_icl.fit.space import FLOOR, Layout, Range, bind, role_of, space_of
 from ppd_icl.kernels import GP, formula, matmul
 from ppd_icl.likelihoods.record import Likelihood
+from ppd_icl.support import sharding
 from ppd_icl.tasks import Context
 
 # About the most that one entry of θ moves in a step.
@@ -135,6 +136,55 @@ def descend(
     return jax.lax.while_loop(lambda d: ~d.is_done & (d.steps < last), advance, descent)
 
 
+def fit(
+    objective: Objective,
+    space: Box,
+    starts: Sequence[Array | np.ndarray | Descent],
+    tolerance: float,
+    stride: int | None = None,
+    steps: int = MAX_STEPS,
+    each: Callable[..., Iterable[Descent]] = map,
+    is_behind: Callable[[Descent, Descent], bool] = lambda own, better: False,
+) -> list[Descent]:
+    """The optima that descents reach from these starts. Every fit comes through here.
+
+    Args:
+      objective: −log p(y), with any prior, as a pytree that holds the rows.
+      space: maps θ to a GP, and has θ's bounds.
+      starts: each is a θ, or an earlier descent that is to go on.
+      tolerance: a descent ends when a step would gain fewer nats than this.
+      stride: steps between returns to Python, where Ctrl-C works and descents are
+        compared. The best then comes first. With None, `fit` works under `jit`.
+      steps: the most that one descent takes.
+      each: `map`, or one that moves the descents side by side.
+      is_behind: whether to give a descent up, beside a better one.
+    """
+    field = [
+        start._replace(is_done=np.False_)
+        if isinstance(start, Descent)
+        else begin(objective, start)
+        for start in starts
+    ]
+    if stride is None:
+        return [descend(objective, space, start, tolerance, steps) for start in field]
+    program = sharding.quickly_compiled(descend)
+    if objective.is_batched:
+        program = functools.partial(sharding.alone, program)
+
+    def advance(old: Descent) -> Descent:
+        if old.is_done:
+            return old
+        new = jax.device_get(program(objective, space, old, tolerance, stride))
+        return new._replace(is_done=new.is_done or new.steps >= steps)
+
+    while not all(descent.is_done for descent in field):
+        moved, field = sorted(each(advance, field), key=lambda d: d.local.value), []
+        for descent in moved:
+            if not any(is_behind(descent, better) for better in field):
+                field.append(descent)
+    return field
+
+
 def objective_of(
     rows: Context, likelihood: Likelihood, log_prior: Callable | None = None
 ) -> Objective:
@@ -214,7 +264,7 @@ def _fit_gp(
     if space.free:
         objective = objective_of(rows, likelihood, log_prior)
         tolerance = 1e-3 if is_normal and dtype == jnp.float64 else 5e-3
-        found = descend(objective, space, begin(objective, theta), tolerance, MAX_STEPS)
+        [found] = fit(objective, space, [theta], tolerance)
         theta = jnp.where(jnp.isfinite(found.local.value), found.theta, jnp.nan)
     return formula.simplified(space.at(theta)[0], d)
 

@@ -60,7 +60,13 @@ class Local(NamedTuple):
 
 
 class Objective:
-    """A pytree that holds its rows. It may keep a memory from one θ to the next."""
+    """What a fit minimises: a pytree with its rows, and any memory between two θ.
+
+    Attributes:
+      is_batched: it calls LAPACK on a batch, so its program must run `sharding.alone`.
+    """
+
+    is_batched = False
 
     def memory(self, xp: Any) -> Any:
         """Before the first call, in NumPy or in JAX."""
@@ -158,6 +164,8 @@ class ChainRule(Objective):
     groups: neighbors.Groups
     count: Any
     first: ClosedForm | None = None
+
+    is_batched = True
 
     def __call__(self, at: At, theta: Array, memory: None) -> tuple[Local, None]:
         def term(group: neighbors.Groups) -> tuple[Array, Array, Array]:

@@ -79,7 +79,7 @@ def sample(prior: Simulator, key: Array, size: int, q: int, n: Array | None) -> 
         f"the prior draws {rows} rows, and {size} are needed; use a smaller n, or "
         "write it as (key, n, q) -> Task",
     )
-    context = jax.tree.map(lambda a: a[:size], task.context)
+    context = task.context.take(slice(size))
     mask = context.mask
     if n is not None:
         mask = (jnp.arange(size) < n) & (True if mask is None else mask)

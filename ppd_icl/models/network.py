@@ -124,7 +124,7 @@ class Network(Family):
 @functools.partial(jax.jit, static_argnames="n")
 def _with_and_without_padding(model: Variables, n: int) -> list[Array]:
     task = model.architecture.tasks.sample(jax.random.key(0), n, 2, jnp.int32(n // 2))
-    real = jax.tree.map(lambda a: a[: n // 2], task.context)
+    real = task.context.take(slice(n // 2))
     answer = functools.partial(Network(model.architecture).apply, model, remat=False)
     return [answer(c, task.queries).binned.probabilities for c in (task.context, real)]
 

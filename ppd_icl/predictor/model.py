@@ -1,5 +1,6 @@
 """The model, as a pytree that has read its rows, and `read`, which makes one."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -159,11 +160,9 @@ def _read(
 ) -> tuple[Member, Moments | None]:
     """`members.read` on rows that are padded to a size class, and to all targets."""
     xp, n = namespace(setting, rows), len(rows.y)
-    rows = Context(
-        rows.x, padded(rows.y, 1 + COARSE_BINS, 1), np.ones(n, bool), rows.extra
-    )
-    doubts = xp.pad(doubts, ((0, 0), (EXTRA, 0)))
-    whole, doubts = jax.tree.map(lambda a: padded(a, _size(n)), (rows, doubts))
+    whole = dataclasses.replace(rows, y=padded(rows.y, 1 + COARSE_BINS, 1))
+    whole = whole.padded(_size(n))
+    doubts = padded(xp.pad(doubts, ((0, 0), (EXTRA, 0))), _size(n))
     member, left_out = members.read(setting, whole, doubts, count)
     return member, jax.tree.map(lambda a: a[:n], beside(left_out, rows))
 

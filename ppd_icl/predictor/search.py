@@ -47,11 +47,9 @@ class Found(NamedTuple):
 
 
 def _descend(objective: Shrunk, space: Space, start: NDArray, steps: int) -> Descent:
-    found = newton.begin(objective, start.clip(*space.ends()))
-    descend = sharding.quickly_compiled(newton.descend)
     tolerance = _TOLERANCE * int(objective.inner.count)  # type: ignore[attr-defined]
-    while not found.is_done and found.steps < steps:
-        found = jax.device_get(descend(objective, space, found, tolerance, _STRIDE))
+    starts = [start.clip(*space.ends())]
+    [found] = newton.fit(objective, space, starts, tolerance, _STRIDE, steps)
     if not np.isfinite(found.local.value):
         raise DivergenceError(
             "the fit left the finite numbers; check the table for wild values"

@@ -59,8 +59,8 @@ class Local(Solver):
 
         def one(own: tuple[Array, Array | None]) -> Solution:
             places = self.nearest(own[0]) if own[1] is None else own[1]
-            rows = jax.tree.map(lambda a: a[places], self.context)
-            return jax.tree.map(lambda a: a[0], solve(self.inner(rows), own[0][None]))
+            posterior = self.inner(self.context.take(places))
+            return jax.tree.map(lambda a: a[0], solve(posterior, own[0][None]))
 
         # A power of 2 divides the chunk, which then needs only one program.
         batch = 1 << max((_ENTRIES // self.count**2).bit_length() - 1, 0)
