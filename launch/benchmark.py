@@ -16,7 +16,7 @@ from ppd_icl.support import files
 
 
 @dataclasses.dataclass(frozen=True)
-class Flags(cli.OutputFlags):
+class BenchmarkFlags(cli.OutputFlags):
     suite: list[str] = cli.flag(
         "predict,train,scale,accuracy",
         "The suites to run. There are seven more: fit; classes; large (neighbours); "
@@ -42,7 +42,7 @@ class Flags(cli.OutputFlags):
     )
 
 
-def command(flags: Flags) -> None:
+def command(flags: BenchmarkFlags) -> None:
     files.check_outputs([flags.output])
     # An empty cache, so that the times of first runs include compilation.
     with tempfile.TemporaryDirectory() as cache:

@@ -44,7 +44,7 @@ class WeightFlags(cli.Flags):
 
 
 @dataclasses.dataclass(frozen=True)
-class Flags(cli.AllowFlags, WeightFlags):
+class CompileFlags(cli.AllowFlags, WeightFlags):
     rows: int = cli.flag(64, "The most rows that the network is to read.")
     checkpoint: str | None = cli.flag(
         None, "A trained model: a workdir, a model file, or a shipped name."
@@ -54,7 +54,7 @@ class Flags(cli.AllowFlags, WeightFlags):
     )
 
 
-def _trained(flags: Flags, source: str) -> tuple:
+def _trained(flags: CompileFlags, source: str) -> tuple:
     from ppd_icl import load_model
 
     own = ", ".join(f"--{name}" for name in flags.given(WeightFlags))
@@ -69,7 +69,7 @@ def _trained(flags: Flags, source: str) -> tuple:
     return model.weights, model.gp, flags.rows, model.edges
 
 
-def _written(flags: Flags) -> tuple:
+def _written(flags: CompileFlags) -> tuple:
     import numpy as np
 
     from ppd_icl import GP, PPDRegressor
@@ -109,7 +109,7 @@ def _written(flags: Flags) -> tuple:
     return weights, gp, flags.rows, edges
 
 
-def command(flags: Flags) -> None:
+def command(flags: CompileFlags) -> None:
     if not flags.output:
         raise InputError("say where to write the model; give --output=DIR")
     from ppd_icl import stock

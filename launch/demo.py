@@ -11,11 +11,11 @@ from ppd_icl.support import files
 
 
 @dataclasses.dataclass(frozen=True)
-class Flags(cli.Flags):
+class DemoFlags(cli.Flags):
     plot: str = cli.flag("sacramento.png", "Picture to write.")
 
 
-def command(flags: Flags) -> None:
+def command(flags: DemoFlags) -> None:
     files.check_outputs([flags.plot])
     from ppd_icl.experiments import demo
     from ppd_icl.plots import canvas

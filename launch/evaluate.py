@@ -18,7 +18,7 @@ _SHIFTS |= {"likelihood", "df", "detection_limit"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Flags(cli.OutputFlags, cli.AllowFlags, model_flags.ModelFlags):
+class EvaluateFlags(cli.OutputFlags, cli.AllowFlags, model_flags.ModelFlags):
     checkpoint: str | None = cli.flag(
         None,
         "A workdir, a model file, or a shipped name. The prior's flags then change "
@@ -36,7 +36,7 @@ class Flags(cli.OutputFlags, cli.AllowFlags, model_flags.ModelFlags):
     baseline: bool = cli.flag(False, "Also score a GP that is fitted to each task.")
 
 
-def command(flags: Flags) -> None:
+def command(flags: EvaluateFlags) -> None:
     settings = flags.given(model_flags.ModelFlags)
     require(
         flags.checkpoint or flags.construction,

@@ -26,7 +26,7 @@ from ppd_icl.support import files
 
 
 @dataclasses.dataclass(frozen=True)
-class Flags(
+class PredictFlags(
     cli.OutputFlags, cli.AllowFlags, table_flags.EstimatorFlags, table_flags.DataFlags
 ):
     queries: str | None = cli.flag(
@@ -59,7 +59,7 @@ class Flags(
     )
 
 
-def _loaded(flags: Flags, path: str) -> Any:
+def _loaded(flags: PredictFlags, path: str) -> Any:
     """The file says which estimator it holds."""
     from ppd_icl import AdaptiveRegressor, PPDRegressor
     from ppd_icl.estimators import adaptive_file
@@ -78,7 +78,7 @@ def _loaded(flags: Flags, path: str) -> Any:
     return found
 
 
-def command(flags: Flags) -> None:
+def command(flags: PredictFlags) -> None:
     require(
         (flags.queries is None) != (flags.grid is None),
         "say where to predict; give either --queries=FILE or --grid=N",

@@ -14,7 +14,7 @@ from ppd_icl.launch import cli
 
 
 @dataclasses.dataclass(frozen=True)
-class Flags(cli.Flags):
+class ReproduceFlags(cli.Flags):
     figure: list[str] = cli.flag(
         "all",
         "Any of 1 to 15, tables, softmax and ablation, or all of those; any of demo, "
@@ -32,7 +32,7 @@ class Flags(cli.Flags):
     )
 
 
-def command(flags: Flags) -> None:
+def command(flags: ReproduceFlags) -> None:
     if not flags.output:
         raise InputError("the figures need a folder; give --output=DIR")
     from ppd_icl.experiments.reproduce import reproduce

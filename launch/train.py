@@ -17,7 +17,7 @@ from ppd_icl.support import files
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings(model_flags.ModelFlags):
+class RunFlags(model_flags.ModelFlags):
     parameterization: str = cli.flag("learnable", "fixed, theory, learnable or dense.")
     head: str = cli.flag("formula", "formula, bounded (keeps τ ≥ σ²), or mlp.")
     width: int = cli.flag(64, "Of the pfn's tokens.")
@@ -56,7 +56,7 @@ class Settings(model_flags.ModelFlags):
 
 
 @dataclasses.dataclass(frozen=True)
-class Flags(Settings):
+class TrainFlags(RunFlags):
     workdir: str | None = cli.flag(
         None, "The run's folder: new, empty or its own. It may be gs://…."
     )
@@ -74,7 +74,7 @@ class Flags(Settings):
     process_id: int | None = cli.flag(None, "Which of them this is, from 0.")
 
 
-def command(flags: Flags) -> None:
+def command(flags: TrainFlags) -> None:
     if not flags.workdir:
         raise InputError("a run needs a folder; give --workdir=DIR")
     import jax
@@ -84,7 +84,7 @@ def command(flags: Flags) -> None:
     from ppd_icl.support import sharding
 
     sharding.join_hosts(flags.coordinator, flags.processes, flags.process_id)
-    config = configure(**flags.given(Settings))
+    config = configure(**flags.given(RunFlags))
     run = train(
         config,
         flags.workdir,

@@ -19,7 +19,7 @@ from ppd_icl.support import files
 
 
 @dataclasses.dataclass(frozen=True)
-class Flags(
+class ValidateFlags(
     cli.OutputFlags, cli.AllowFlags, table_flags.EstimatorFlags, table_flags.DataFlags
 ):
     folds: int = cli.flag(5, "The number of folds.")
@@ -40,7 +40,7 @@ class Flags(
     )
 
 
-def command(flags: Flags) -> None:
+def command(flags: ValidateFlags) -> None:
     files.check_outputs([flags.output, flags.plot], [flags.data, flags.checkpoint])
     from ppd_icl import cross_validate
     from ppd_icl.plots import canvas, predictions

@@ -33,10 +33,10 @@ from ppd_icl.estimators.observed import (
 )
 from ppd_icl.estimators.options import NEIGHBORS, Arguments, Options
 from ppd_icl.estimators.predictive import Predictive, warn_of
-from ppd_icl.predictor.encoder import Encoder
-from ppd_icl.predictor.fit import Spec
-from ppd_icl.predictor.histogram import Histogram
-from ppd_icl.predictor.table import BATCH, FittedTable, TablePosterior
+from ppd_icl.predictor.adaptive.encoder import Encoder
+from ppd_icl.predictor.adaptive.fit import Parts
+from ppd_icl.predictor.adaptive.histogram import Histogram
+from ppd_icl.predictor.adaptive.model import BATCH, FittedTable, TablePosterior
 from ppd_icl.support import files, limits
 from ppd_icl.tables.schema import Features, Schema
 from ppd_icl.tables.units import is_constant
@@ -161,9 +161,9 @@ class AdaptiveRegressor(Tabular):
         table = FittedTable.of(self._spec(count), _encoder(saved, count))
         self._keep(saved._replace(fitted=table.params), table)
 
-    def _spec(self, neighbors: int | None) -> Spec:
+    def _spec(self, neighbors: int | None) -> Parts:
         """The model's parts. A study of what they are worth replaces this."""
-        return Spec(neighbors=neighbors)
+        return Parts(neighbors=neighbors)
 
     def _keep(self, saved: Saved, table: FittedTable) -> None:
         x, y, edges, options = saved.x, saved.y, None, self._options()

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from ppd_icl.errors import expect
 from ppd_icl.estimators import storage
-from ppd_icl.predictor.heads import Summary
-from ppd_icl.predictor.members import KINDS, Setting, Values
-from ppd_icl.predictor.merge import Limits
-from ppd_icl.predictor.model import Params
+from ppd_icl.predictor.adaptive.ensemble import Params
+from ppd_icl.predictor.adaptive.heads import Summary
+from ppd_icl.predictor.adaptive.members import KINDS, Setting, Values
+from ppd_icl.predictor.adaptive.merge import Limits
 from ppd_icl.support import files
 from ppd_icl.tables.schema import Features
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ppd_icl.predictor.members import KINDS
-from ppd_icl.predictor.table import FittedTable
+from ppd_icl.predictor.adaptive.members import KINDS
+from ppd_icl.predictor.adaptive.model import FittedTable
 
 _KERNELS = {
     "product": "ANOVA",

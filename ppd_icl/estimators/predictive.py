@@ -15,7 +15,7 @@ from ppd_icl.distributions import Normal
 from ppd_icl.errors import require, warn
 from ppd_icl.likelihoods.poisson import Counts
 from ppd_icl.likelihoods.tabulated import Binary, Tabulated
-from ppd_icl.predictor.histogram import Histogram
+from ppd_icl.predictor.adaptive.histogram import Histogram
 from ppd_icl.support import sharding
 
 # A query's bins may miss this much mass before its answer is uncertified.

@@ -4,11 +4,11 @@ import dataclasses
 
 from ppd_icl.errors import require, require_choice
 from ppd_icl.estimators.adaptive import AdaptiveRegressor
-from ppd_icl.predictor.fit import Spec
+from ppd_icl.predictor.adaptive.fit import Parts
 
 # What `without` may name: each member, each kind of head, the spread, and the discount
 # on outlying rows.
-PARTS = (*Spec.members, *Spec.heads, "spread", "discount")
+PARTS = (*Parts.members, *Parts.heads, "spread", "discount")
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -28,18 +28,18 @@ class Ablated(AdaptiveRegressor):
     attention: bool = True
     without: tuple[str, ...] = ()
 
-    def _spec(self, neighbors: int | None) -> Spec:
+    def _spec(self, neighbors: int | None) -> Parts:
         for name in self.without:
             require_choice("part", name, PARTS)
-        parts = PARTS if self.attention else Spec.members
+        parts = PARTS if self.attention else Parts.members
         kept = [name for name in parts if name not in self.without]
         members = [
-            k for k in (Spec.members if self.members else ["turned"]) if k in kept
+            k for k in (Parts.members if self.members else ["turned"]) if k in kept
         ]
         require(members, "every member is left out; keep one")
-        return Spec(
+        return Parts(
             members=tuple(members),
-            heads=tuple(k for k in Spec.heads if k in kept),
+            heads=tuple(k for k in Parts.heads if k in kept),
             transform=self.members,
             averaging=self.averaging,
             spread="spread" in kept,

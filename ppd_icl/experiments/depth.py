@@ -114,7 +114,7 @@ def _richardson_errors(
     )
 
 
-class Solver(NamedTuple):
+class Contender(NamedTuple):
     """How its depth is measured, the bound on its errors, and what a step costs."""
 
     construction: Callable[[GP, int], Transformer]
@@ -125,19 +125,19 @@ class Solver(NamedTuple):
 
 
 SOLVERS = {
-    "Richardson": Solver(
+    "Richardson": Contender(
         richardson,
         _richardson,
         _richardson_errors,
         "5 numbers a token\n2n² operations a layer and query",
     ),
-    "conjugate gradients": Solver(
+    "conjugate gradients": Contender(
         conjugate_gradient,
         _conjugate_gradient,
         bounds.conjugate_gradient_errors,
         "9 numbers a token\n2n² for 3 layers and a query",
     ),
-    "Newton–Schulz, one span": Solver(
+    "Newton–Schulz, one span": Contender(
         newton_schulz,
         _newton_schulz,
         bounds.newton_schulz_errors,
@@ -168,7 +168,7 @@ def _bound(errors: Callable, gp: GP, n: int) -> int:
     return bisect.bisect_left(range(high), True, 3, key=suffices)
 
 
-def _layers(solver: Solver, gp: GP, depth: int) -> int:
+def _layers(solver: Contender, gp: GP, depth: int) -> int:
     """All steps have as many layers, and a schedule of 10⁵ is slow to write down."""
     three, four = (solver.construction(gp, each).num_layers for each in (3, 4))
     return three + (depth - 3) * (four - three)

@@ -58,7 +58,7 @@ class Work(NamedTuple):
         return jobs.cached(path, lambda: compute(*inputs))
 
 
-class Recipe(NamedTuple):
+class Figures(NamedTuple):
     """The models that a figure needs; then each file's stem, numbers and picture."""
 
     sweeps: Callable[[Work], list[jobs.Sweep]]
@@ -71,7 +71,7 @@ def _single(name: str, table: pd.DataFrame, figure: Figure) -> Any:
 
 def _curves(
     sweeps: Callable, metrics: Sequence[str], draw: Callable, *more: Callable
-) -> Recipe:
+) -> Figures:
     def make(work: Work) -> list:
         table = jobs.results(work.sweeps, work.output)
         # The published values call the tables "table".
@@ -81,10 +81,10 @@ def _curves(
         table = comparison.beside_published(studies.over_seeds(table))
         return [(work.name, table, draw(table)), *(other(work) for other in more)]
 
-    return Recipe(lambda work: sweeps(work.preset), make)
+    return Figures(lambda work: sweeps(work.preset), make)
 
 
-def _grid(d: int, inputs: str, shown: tuple[str, ...]) -> Recipe:
+def _grid(d: int, inputs: str, shown: tuple[str, ...]) -> Figures:
     kept = (*shown, "true_width_90") if shown is _INTERVALS else shown
     draw = functools.partial(figures.by_depth_and_range, metrics=shown)
     return _curves(lambda preset: catalog.grid(preset, d, inputs), kept, draw)
@@ -183,14 +183,14 @@ def _walker(work: Work) -> list:
 
 
 PAPER = {
-    "1": Recipe(
+    "1": Figures(
         lambda w: [spatial.sweep("sacramento", datasets.sacramento(), w.preset)],
         _sacramento,
     ),
     "2": _curves(
         catalog.figure_2, ["log_continuous_tv"], figures.depth_and_bins, _bound
     ),
-    "3": Recipe(lambda work: [], _steps),
+    "3": Figures(lambda work: [], _steps),
     "4": _curves(catalog.figure_4, [_TV], figures.by_model),
     "5": _grid(16, "normal", _INTERVALS),
     "6": _grid(4, "normal", _INTERVALS),
@@ -202,7 +202,7 @@ PAPER = {
     "12": _grid(4, "uniform", _MOMENTS),
     "13": _grid(8, "uniform", _INTERVALS),
     "14": _grid(8, "uniform", _MOMENTS),
-    "15": Recipe(lambda w: [spatial.walker_sweep(w.walker_dir, w.preset)], _walker),
+    "15": Figures(lambda w: [spatial.walker_sweep(w.walker_dir, w.preset)], _walker),
     "tables": _curves(
         catalog.tables, ["crps", *_COVERAGE, "coverage_95"], figures.tables
     ),
@@ -214,13 +214,13 @@ PAPER = {
     "ablation": _curves(catalog.ablation, [_TV], figures.by_model),
 }
 STUDIES = {
-    "demo": Recipe(lambda work: [], _demo),
-    "bands": Recipe(_bands_sweeps, _bands),
-    "depth": Recipe(lambda work: [], _depth),
-    "relu_head": Recipe(lambda work: [], _relu_head),
-    "likelihoods": Recipe(_likelihood_sweeps, _likelihoods),
-    "neighbors": Recipe(lambda work: [], _neighbors),
-    "stock": Recipe(lambda work: [], _stock),
+    "demo": Figures(lambda work: [], _demo),
+    "bands": Figures(_bands_sweeps, _bands),
+    "depth": Figures(lambda work: [], _depth),
+    "relu_head": Figures(lambda work: [], _relu_head),
+    "likelihoods": Figures(_likelihood_sweeps, _likelihoods),
+    "neighbors": Figures(lambda work: [], _neighbors),
+    "stock": Figures(lambda work: [], _stock),
     "mixture": _curves(catalog.mixture, ["binned_tv", *_COVERAGE], studies.mixture),
     "shallow": _curves(catalog.shallow, [_TV, "coverage_90"], studies.shallow),
     "discovery": _curves(

@@ -83,7 +83,7 @@ INPUTS = ("normal", "uniform", "unit_norm")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Absent(naming.StandIn):
+class AbsentPrior(naming.StandIn):
     """A loaded model's prior, without its code: the GP that the model was built for."""
 
     gp: GP
@@ -246,7 +246,7 @@ class TaskDistribution:
           n: how many of the rows are real. By default all.
         """
         require(
-            not isinstance(self.prior, Absent),
+            not isinstance(self.prior, AbsentPrior),
             f"the model was loaded without its prior, {naming.name_of(self.prior)}; "
             "give a prior, or load it again with that one in allow and importable",
         )

@@ -116,7 +116,7 @@ class Frozen(Explicit):
         return self.written.weights
 
 
-class Mixed(Explicit):
+class Mixing(Explicit):
     """One head for each setting on the prior's grid."""
 
     is_normal = False
@@ -142,7 +142,7 @@ class Mixed(Explicit):
         return HeadOutput(bin_head(mixed, model.edges), mixed)
 
 
-class Approximate(Explicit):
+class Approximating(Explicit):
     """The transformer describes f, and the head averages the likelihood over that."""
 
     is_normal = False

@@ -37,7 +37,7 @@ class Exported(NamedTuple):
 
 
 @struct.dataclass
-class _Parts:
+class _Matrices:
     embedding: Any
     layers: list[dense.DenseLayer]
     readout: Any
@@ -136,7 +136,7 @@ def export(model: Model, width: int = 1024) -> Exported:
     inputs = [*names[:d], "label", "one", "is_query"]
     head, ranges = _relu_head(model, weights.finish or Finish(), width)
     rows = [weights.readout[name] for name in ("mean", "variance")]
-    parts = _Parts(
+    parts = _Matrices(
         embedding=np.array(names)[:, None] == np.array(inputs),
         layers=dense.export(weights, d),
         readout=np.stack([dense.vector(row, picks, edges.dtype) for row in rows]),

@@ -2,7 +2,7 @@
 
 from ppd_icl import constructions
 from ppd_icl.constructions.record import Build
-from ppd_icl.models.explicit import Approximate, Explicit, Frozen, Mixed, Written
+from ppd_icl.models.explicit import Approximating, Explicit, Frozen, Mixing, Written
 from ppd_icl.models.family import Family
 from ppd_icl.models.pfn import Standard
 
@@ -17,5 +17,5 @@ def get(name: str | Build) -> Family:
         return Frozen(name)
     construction = constructions.get(name, *FAMILIES)
     if construction.approximates:
-        return Approximate(construction)
-    return (Mixed if construction.mixes else Explicit)(construction)
+        return Approximating(construction)
+    return (Mixing if construction.mixes else Explicit)(construction)

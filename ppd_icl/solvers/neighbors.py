@@ -24,7 +24,7 @@ _ENTRIES = 2**16
 
 
 @struct.dataclass(eq=False)
-class Local(Solver):
+class Nearest(Solver):
     inner: Condition
     gp: GP
     context: Context
@@ -67,6 +67,6 @@ class Local(Solver):
         return jax.lax.map(one, (queries, near), batch_size=min(batch, len(queries)))
 
 
-def condition(inner: Condition, gp: GP, count: int, context: Context) -> Local:
+def condition(inner: Condition, gp: GP, count: int, context: Context) -> Nearest:
     """Each query conditions on its `count` nearest rows, or on all if fewer."""
-    return Local(inner, gp, context, min(count, len(context.y)))
+    return Nearest(inner, gp, context, min(count, len(context.y)))

@@ -28,7 +28,7 @@ TOLERANCE = 0.02
 QUERIES = 8
 
 
-class Rows(NamedTuple):
+class TrialRows(NamedTuple):
     """A kind of table that the error is measured on.
 
     Attributes:
@@ -46,11 +46,15 @@ class Rows(NamedTuple):
         return f"a spread of {self.spread:g}{far}"
 
 
-PRIOR = Rows(1.0, tables=8)
-KINDS = PRIOR, *map(Rows, (4.0, 2.0, 0.5, 0.2, 0.02, 0.0)), Rows(0.2, RADIUS - 2.0)
+PRIOR = TrialRows(1.0, tables=8)
+KINDS = (
+    PRIOR,
+    *map(TrialRows, (4.0, 2.0, 0.5, 0.2, 0.02, 0.0)),
+    TrialRows(0.2, RADIUS - 2.0),
+)
 
 # For each kind of table, the mean TVs to the exact GP and to the weights.
-Errors = dict[Rows, NDArray]
+Errors = dict[TrialRows, NDArray]
 
 
 def task(gp: GP, rows: int, seed: Any, spread: Any, offset: Any) -> Task:
@@ -73,7 +77,7 @@ def _answer(weights: Transformer, gp: GP, rows: int, edges: Array, *draw: Any) -
     return drawn, *(binned.probabilities for binned in both)
 
 
-def _answers(kind: Rows, *model: Any) -> Iterator[tuple[Task, NDArray, NDArray]]:
+def _answers(kind: TrialRows, *model: Any) -> Iterator[tuple[Task, NDArray, NDArray]]:
     """Each table, with the exact GP's bins and the weights' own, in float64."""
     for seed in range(1, kind.tables + 1):
         with sharding.float64_on_host():
@@ -136,7 +140,7 @@ def measured(
     return dataclasses.replace(compiled, error=error, crowding=most), errors
 
 
-def worst_kind(errors: Errors) -> Rows:
+def worst_kind(errors: Errors) -> TrialRows:
     """The kind of table on which the network is furthest from the exact GP."""
     return max(errors, key=lambda kind: errors[kind][0])
 

@@ -24,7 +24,7 @@ NAMES |= {name: f"mlp.{name}_proj" for name in ("gate", "up", "down")}
 NAMES |= {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
 
 
-class Layout(NamedTuple):
+class TokenLayout(NamedTuple):
     """A sequence is one sink, the rows, and its queries. The fields are a `Llama`'s."""
 
     width: int
@@ -98,8 +98,8 @@ class Llama(nn.Module):
     is_shared: bool = True
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.width, self.anchor, self.places, self.is_shared)
+    def layout(self) -> TokenLayout:
+        return TokenLayout(self.width, self.anchor, self.places, self.is_shared)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ppd_icl.stock.program import ANCHOR, Neuron, Program, Sum, copy
 
 
-class Plan(NamedTuple):
+class Allocation(NamedTuple):
     """Attributes:
     places: each slot's first direction.
     neurons: by stage, with those that clear a slot for the next one in its place.
@@ -21,7 +21,7 @@ class Plan(NamedTuple):
     sizes: dict[str, int]
 
 
-def plan(program: Program) -> Plan:
+def plan(program: Program) -> Allocation:
     """Wide slots take turns. Narrow ones do only if they are scratch of one meaning."""
     slots = {k: slot for k, slot in program.slots.items() if slot.first is not None}
     neurons = collections.defaultdict(
@@ -58,11 +58,11 @@ def plan(program: Program) -> Plan:
             sum(program.size(n.gate, n.up) for n in each) for each in neurons.values()
         ),
     }
-    return Plan(places, neurons, sizes)
+    return Allocation(places, neurons, sizes)
 
 
 def fill(
-    program: Program, plan: Plan, params: dict[str, NDArray], anchor: float
+    program: Program, plan: Allocation, params: dict[str, NDArray], anchor: float
 ) -> dict[str, NDArray]:
     """Writes into `params`, which start as zeros, all but the language-model head."""
     slots, places, head_width = program.slots, plan.places, plan.sizes["head_width"]

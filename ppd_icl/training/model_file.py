@@ -109,10 +109,10 @@ def _restored(stored: dict[str, Any], source: object) -> Model:
         if naming.is_name(settings.get(name)):  # Some are next resolved when used.
             naming.resolve(settings[name], {}, name)
 
-    def without_prior() -> priors.Absent:
+    def without_prior() -> priors.AbsentPrior:
         gp = GP(**variables[1]["gp"])
         gp = dataclasses.replace(gp, kernel=weights.kernel) if weights else gp
-        return priors.Absent(stored["settings"]["prior"], gp)
+        return priors.AbsentPrior(stored["settings"]["prior"], gp)
 
     if "prior" in absent:
         settings["prior"] = without_prior()

@@ -6,14 +6,14 @@ from support import oracle, problem
 
 from ppd_icl import PPDRegressor
 from ppd_icl.experiments.benchmark import certificate, long_double
-from ppd_icl.experiments.benchmark.long_double import Setting
+from ppd_icl.experiments.benchmark.long_double import Hyperparameters
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::ppd_icl.errors.PPDWarning"),
     pytest.mark.skipif(not long_double.IS_PRECISE, reason="no long double here"),
 ]
 
-BASE = Setting("rbf", 1.0, 1.0, 0.2)
+BASE = Hyperparameters("rbf", 1.0, 1.0, 0.2)
 METHODS = [{}, {"construction": "conjugate_gradient"}, {"exact": True}]
 
 
@@ -44,7 +44,7 @@ def test_the_oracle_agrees_with_scikit_learn():
             PPDRegressor(kernel=kernel)._options().kernel, d=1
         )
         found = long_double.moments(
-            [Setting(kernel, 0.8, 1.2, 0.5)], context.x, context.y, queries
+            [Hyperparameters(kernel, 0.8, 1.2, 0.5)], context.x, context.y, queries
         )
         truth = oracle(gp, context, queries)
         np.testing.assert_allclose(np.array(found, float), [truth.mean, truth.variance])
@@ -107,7 +107,7 @@ def test_the_error_of_a_mixtures_weights_is_covered():
 
 @pytest.mark.parametrize("method", METHODS)
 def test_under_the_log_transform_it_speaks_of_y_and_not_of_its_logarithm(method):
-    x, setting = even(0, 9, 60), Setting("matern32", 0.5, 2.0, 0.7)
+    x, setting = even(0, 9, 60), Hyperparameters("matern32", 0.5, 2.0, 0.7)
     y = np.exp(2 * np.sin(3 * x[:, 0]))
     found, _ = judged(setting, x, y, even(-2, 11, 41), target_transform="log", **method)
     assert found.certified.all()
@@ -115,7 +115,7 @@ def test_under_the_log_transform_it_speaks_of_y_and_not_of_its_logarithm(method)
 
 def test_the_cache_certifies_nearly_noise_free_data_by_a_second_look():
     rng = np.random.default_rng(0)
-    x, setting = rng.random((200, 2)), Setting("rbf", 0.2, 1.0, 3e-4)
+    x, setting = rng.random((200, 2)), Hyperparameters("rbf", 0.2, 1.0, 3e-4)
     found, _ = judged(
         setting,
         x,

@@ -9,11 +9,11 @@ import pytest
 from scipy import optimize, stats
 from scipy.spatial import distance
 
-from ppd_icl.predictor import evidence, heads, members, model, priors
-from ppd_icl.predictor.encoder import Encoder
-from ppd_icl.predictor.fit import Spec, fit
-from ppd_icl.predictor.labels import BINS
-from ppd_icl.predictor.members import EXTRA, KINDS, Setting
+from ppd_icl.predictor.adaptive import ensemble, evidence, heads, members, priors
+from ppd_icl.predictor.adaptive.encoder import Encoder
+from ppd_icl.predictor.adaptive.fit import Parts, fit
+from ppd_icl.predictor.adaptive.labels import BINS
+from ppd_icl.predictor.adaptive.members import EXTRA, KINDS, Setting
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -91,8 +91,8 @@ def test_a_member_is_the_exact_gp_at_queries_and_at_rows_left_out(name):
     rows = table().rows
     setting, x = member(name, rows, 2)[2:]
     excess = np.where(np.arange(20) == 7, 5.0, 0)
-    read, left_out = model.read_member(setting, rows, excess, None)
-    t = model.transformed(setting, rows.scale, rows.labels.y)
+    read, left_out = ensemble.read_member(setting, rows, excess, None)
+    t = ensemble.transformed(setting, rows.scale, rows.labels.y)
     y = np.column_stack([t, np.eye(12)[rows.labels.coarse_bin]])
 
     def exact(draw, kept, at):
@@ -126,7 +126,7 @@ def test_rounding_leaves_the_variance_of_a_steep_trend():
     steep = {"line": 1e3, "amplitude": 0.01, "noise": 1e-6, "bar": 0}
     steep = {k: 0 * getattr(setting.values, k) + v for k, v in steep.items()}
     setting = dataclasses.replace(setting, values=setting.values._replace(**steep))
-    read = model.read_member(setting, rows, np.zeros(20), None)[0]
+    read = ensemble.read_member(setting, rows, np.zeros(20), None)[0]
     found = read(rows.views[:1], np.zeros((1, EXTRA)), None)
     assert 1 <= found.variance[0] / found.noise[0] < 2
 
@@ -159,12 +159,12 @@ def test_each_head_is_its_formula_and_skips_the_row_itself():
 @pytest.mark.slow
 def test_reading_under_jit_gives_the_model_that_the_fit_gave():
     encoder = table()
-    fitted = fit(Spec(), encoder.rows, 0)
+    fitted = fit(Parts(), encoder.rows, 0)
     queries = encoder.queries(np.array([[0.1, 0.2, 1], [1, -1, 0]]))
 
     @jax.jit
     def answer(params, rows, queries):
-        return model.read(params, rows)(queries).quantile(0.9)
+        return ensemble.read(params, rows)(queries).quantile(0.9)
 
     found = answer(fitted.params, encoder.rows, queries)
     chex.assert_trees_all_close(found, fitted(queries).quantile(0.9), rtol=1e-6)

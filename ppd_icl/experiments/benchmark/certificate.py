@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ppd_icl.errors import DivergenceError, InputError, require
 from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.experiments.benchmark import long_double
-from ppd_icl.experiments.benchmark.long_double import Setting
+from ppd_icl.experiments.benchmark.long_double import Hyperparameters
 from ppd_icl.experiments.benchmark.timing import Measurement
 
 # Compiling takes most of the time, so the problems of a family share their shapes.
@@ -51,7 +51,7 @@ def _features(rng: np.random.Generator, n: int, d: int) -> tuple[NDArray, NDArra
     return x, queries
 
 
-def _labels(rng: np.random.Generator, x: NDArray, setting: Setting) -> NDArray:
+def _labels(rng: np.random.Generator, x: NDArray, setting: Hyperparameters) -> NDArray:
     """Labels that suit the GP; or scaled, rough or with an outlier, up to 1,000 α."""
     slopes = rng.standard_normal(x.shape[1]) / setting.lengthscale
     f = (
@@ -75,7 +75,7 @@ def family(seed: int, problems: int = PROBLEMS) -> Iterator[pd.DataFrame]:
     for _ in range(problems):
         amplitude = _log_uniform(rng, 0.1, 10)
         noise = amplitude * _log_uniform(rng, 1e-5, 1)
-        setting = Setting(kernel, _log_uniform(rng, 0.05, 5), amplitude, noise)
+        setting = Hyperparameters(kernel, _log_uniform(rng, 0.05, 5), amplitude, noise)
         x, queries = _features(rng, int(n), int(d))
         y, settings = _labels(rng, x, setting), [setting]
         latent, log, binned, tight = rng.random(4) < [0.3, 0.2, 0.2, 0.15]

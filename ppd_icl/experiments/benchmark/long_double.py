@@ -17,14 +17,14 @@ _OF_DISTANCE = {
 }
 
 
-class Setting(NamedTuple):
+class Hyperparameters(NamedTuple):
     kernel: str
     lengthscale: float
     amplitude: float
     noise: float
 
 
-def _covariance(setting: Setting, x: NDArray) -> NDArray:
+def _covariance(setting: Hyperparameters, x: NDArray) -> NDArray:
     x = x / np.longdouble(setting.lengthscale)
     function = _OF_DISTANCE.get(setting.kernel)
     values = function(np.sum((x[:, None] - x[None]) ** 2, -1)) if function else x @ x.T
@@ -32,7 +32,7 @@ def _covariance(setting: Setting, x: NDArray) -> NDArray:
 
 
 def posterior(
-    setting: Setting, x: ArrayLike, y: ArrayLike, queries: ArrayLike
+    setting: Hyperparameters, x: ArrayLike, y: ArrayLike, queries: ArrayLike
 ) -> tuple[NDArray, ...]:
     """The mean and variance of f, and log p(y) up to a constant."""
     y = np.asarray(y, np.longdouble)
@@ -50,7 +50,7 @@ def posterior(
 
 
 def moments(
-    settings: list[Setting],
+    settings: list[Hyperparameters],
     x: ArrayLike,
     y: ArrayLike,
     queries: ArrayLike,

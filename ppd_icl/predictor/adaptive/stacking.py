@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import optimize
 
-from ppd_icl.predictor import heads
-from ppd_icl.predictor.heads import Summary
-from ppd_icl.predictor.labels import BINS, Labels, Scale
-from ppd_icl.predictor.merge import Limits
-from ppd_icl.predictor.warp import Warp
+from ppd_icl.predictor.adaptive import heads
+from ppd_icl.predictor.adaptive.heads import Summary
+from ppd_icl.predictor.adaptive.labels import BINS, Labels, Scale
+from ppd_icl.predictor.adaptive.merge import Limits
+from ppd_icl.predictor.adaptive.warp import Warp
 
 # On this many rows, half of the members' misses are taken as independent by belief.
 _EVEN_ROWS = 45

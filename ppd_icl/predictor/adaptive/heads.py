@@ -16,7 +16,7 @@ from flax import struct
 from scipy import special
 
 from ppd_icl import kernels
-from ppd_icl.predictor.labels import BINS, COARSE_BINS, Labels
+from ppd_icl.predictor.adaptive.labels import BINS, COARSE_BINS, Labels
 from ppd_icl.support import sharding
 from ppd_icl.support.arrays import Array, namespace, padded
 from ppd_icl.tasks import Context

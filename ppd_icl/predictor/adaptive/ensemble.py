@@ -7,14 +7,14 @@ import jax
 import numpy as np
 from flax import struct
 
-from ppd_icl.predictor import members, merge, spread
-from ppd_icl.predictor.encoder import Queries, Rows
-from ppd_icl.predictor.heads import Heads, Summary
-from ppd_icl.predictor.histogram import Histogram
-from ppd_icl.predictor.labels import COARSE_BINS, Scale
-from ppd_icl.predictor.members import EXTRA, Member, Moments, Setting
-from ppd_icl.predictor.merge import Limits, Placed
-from ppd_icl.predictor.warp import Warp
+from ppd_icl.predictor.adaptive import members, merge, spread
+from ppd_icl.predictor.adaptive.encoder import Queries, Rows
+from ppd_icl.predictor.adaptive.heads import Heads, Summary
+from ppd_icl.predictor.adaptive.histogram import Histogram
+from ppd_icl.predictor.adaptive.labels import COARSE_BINS, Scale
+from ppd_icl.predictor.adaptive.members import EXTRA, Member, Moments, Setting
+from ppd_icl.predictor.adaptive.merge import Limits, Placed
+from ppd_icl.predictor.adaptive.warp import Warp
 from ppd_icl.support.arrays import Array, beside, namespace, padded
 from ppd_icl.tasks import Context, padded_size
 from ppd_icl.transformer.weights import static
@@ -78,7 +78,7 @@ def pooled(pool: dict[str, Any], moments: dict[str, Moments]) -> Summary:
 
 
 @struct.dataclass(eq=False)
-class Model:
+class Ensemble:
     """The model of one table. Call it on `Queries`, for a `Histogram`.
 
     It is a pytree, so it passes through `jit`, `vmap` and `grad` whole.
@@ -182,7 +182,7 @@ def read_member(
     return _read(setting, Context(x, y, None, {"excess": excess}), rows.doubts, count)
 
 
-def assemble(params: Params, rows: Rows, read_members: dict[str, Member]) -> Model:
+def assemble(params: Params, rows: Rows, read_members: dict[str, Member]) -> Ensemble:
     """The model around members that have read the rows. It reads their residuals."""
     warp, scale = _warp(next(iter(params.members.values())), rows.scale), rows.scale
     views, labels = jax.tree.map(lambda a: a[params.kept], (rows.views, rows.labels))
@@ -199,10 +199,10 @@ def assemble(params: Params, rows: Rows, read_members: dict[str, Member]) -> Mod
         summary = spread.rescaled(summary, usual, found.means[:, 0])
     t, edges = (warp(scale.unit(a)) for a in (labels.y, scale.edges))
     attended = Heads.of(summary, labels, t, edges, _size(len(t)))
-    return Model(params, scale, warp, read_members, member, usual, attended)
+    return Ensemble(params, scale, warp, read_members, member, usual, attended)
 
 
-def read(params: Params, rows: Rows) -> Model:
+def read(params: Params, rows: Rows) -> Ensemble:
     """The model with these parameters, once it has read the rows.
 
     It is pure, and works under `jit`. It needs JAX to be in float64.

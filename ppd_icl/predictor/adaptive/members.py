@@ -16,8 +16,8 @@ from jax.tree_util import Partial
 from ppd_icl.constructions.newton_schulz import newton_schulz
 from ppd_icl.distributions import Normal
 from ppd_icl.kernels import GP
-from ppd_icl.predictor.covariance import GROUP, Column, Covariance, Form
-from ppd_icl.predictor.encoder import RANKS, TAMED, VALUES
+from ppd_icl.predictor.adaptive.covariance import GROUP, Column, Covariance, Form
+from ppd_icl.predictor.adaptive.encoder import RANKS, TAMED, VALUES
 from ppd_icl.solvers import neighbors
 from ppd_icl.support import sharding
 from ppd_icl.support.arrays import Array, namespace

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from ppd_icl.fit.objectives import At, Local, Objective, solve
 from ppd_icl.kernels import matmul
-from ppd_icl.predictor.members import Values
-from ppd_icl.predictor.warp import Warp
+from ppd_icl.predictor.adaptive.members import Values
+from ppd_icl.predictor.adaptive.warp import Warp
 
 # The most rows in a block, and the most blocks.
 BLOCK, BLOCKS = 384, 16

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from scipy import special
 
 from ppd_icl.errors import require
-from ppd_icl.predictor import copies, labels
+from ppd_icl.predictor.adaptive import copies, labels
 from ppd_icl.support.arrays import Array, namespace, padded
 from ppd_icl.tables.missing import Filler
 from ppd_icl.tables.units import is_constant
@@ -98,7 +98,7 @@ def _taming(column: NDArray) -> tuple[float, float, float, float]:
 
 
 @struct.dataclass(eq=False)
-class Features:
+class Tokenizer:
     """The encoder's pure half, from complete features to tokens.
 
     Attributes:
@@ -163,7 +163,7 @@ class Features:
         return self.queries(self.views(x, self.standard(x))[:, None])
 
 
-def _features(x: NDArray, categories: list[int], unit: int) -> Features:
+def _features(x: NDArray, categories: list[int], unit: int) -> Tokenizer:
     is_missing = np.isnan(x)
     seen = [column[~own] for column, own in zip(x.T, is_missing.T, strict=True)]
     others = [i for i, own in enumerate(seen) if len(own) and i not in categories]
@@ -185,7 +185,7 @@ def _features(x: NDArray, categories: list[int], unit: int) -> Features:
     places = tuple(numbers), tuple(categories), tuple(marked)
     width = max(-(-sum(map(len, places)) // unit), 1) * unit
     no_copies = np.zeros(1), np.zeros(1), np.float64(0)
-    return Features(centre, scale, knots, tamings, *no_copies, *places, width)
+    return Tokenizer(centre, scale, knots, tamings, *no_copies, *places, width)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,7 +211,7 @@ class Encoder:
         return self.x[kept], self.y[kept], chance
 
     @functools.cached_property
-    def _plain(self) -> Features:
+    def _plain(self) -> Tokenizer:
         return _features(self._distinct[0], self.categories, self.unit)
 
     @functools.cached_property
@@ -220,7 +220,7 @@ class Encoder:
         return Filler.of(z, np.random.default_rng(self.seed))
 
     @functools.cached_property
-    def features(self) -> Features:
+    def features(self) -> Tokenizer:
         """The pure half, which a JAX function can hold."""
         _, y, chance = self._distinct
         if not chance:

@@ -12,9 +12,9 @@ from flax import struct
 from numpy.typing import NDArray
 
 from ppd_icl.kernels import GP
-from ppd_icl.predictor.covariance import Form
-from ppd_icl.predictor.encoder import Rows
-from ppd_icl.predictor.members import EXTRA, Kind, Values, gp_of
+from ppd_icl.predictor.adaptive.covariance import Form
+from ppd_icl.predictor.adaptive.encoder import Rows
+from ppd_icl.predictor.adaptive.members import EXTRA, Kind, Values, gp_of
 from ppd_icl.support.arrays import Array, namespace
 
 # The fields of `Values` that are one number, which come first.
@@ -32,7 +32,7 @@ def unflat(theta: Array) -> Values:
 
 
 @struct.dataclass(eq=False)
-class Space:
+class MemberSpace:
     """The values that θ may take, and the Gaussian process that each stands for.
 
     Attributes:
@@ -97,7 +97,7 @@ class Prior(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    """One hyperparameter's part of a `Prior` and a `Space`. Each field broadcasts."""
+    """One hyperparameter's part of a `Prior` and of its space. Fields broadcast."""
 
     centre: Any
     own: Any
@@ -137,19 +137,19 @@ def _entries(kind: Kind, rows: Rows, extra: int, bends: tuple[float, float]) -> 
     )
 
 
-def _built(kind: Kind, rows: Rows, entries: Values) -> tuple[Space, Prior]:
+def _built(kind: Kind, rows: Rows, entries: Values) -> tuple[MemberSpace, Prior]:
     centre, own, low, high, shared, is_free = np.hstack(
         [np.array(np.broadcast_arrays(*each), float).reshape(6, -1) for each in entries]
     )
     low, high = (np.where(is_free, end, centre) for end in (low, high))
     is_code = np.pad(1.0 * rows.is_code, (EXTRA, 0))
-    space = Space(kind.form, low, high, is_code, entries.lengthscale.is_free)
+    space = MemberSpace(kind.form, low, high, is_code, entries.lengthscale.is_free)
     return space, Prior(centre, shared * is_free, own)
 
 
 def of_member(
     kind: Kind, rows: Rows, extra: int, bends: tuple[float, float]
-) -> tuple[Space, Prior]:
+) -> tuple[MemberSpace, Prior]:
     """A member's space and prior on this table.
 
     Args:
@@ -159,7 +159,7 @@ def of_member(
     return _built(kind, rows, _entries(kind, rows, extra, bends))
 
 
-def of_spread(kind: Kind, rows: Rows) -> tuple[Space, Prior]:
+def of_spread(kind: Kind, rows: Rows) -> tuple[MemberSpace, Prior]:
     """The spread's space, and a prior that expects little but a normal's scatter."""
     own = _entries(kind, rows, 2, (0.0, 0.0))
     # A row's own label moves its leave-one-out mean. At a fine scale, the spread would

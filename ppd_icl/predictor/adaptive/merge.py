@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 from flax import struct
 
-from ppd_icl.predictor import heads
-from ppd_icl.predictor.histogram import Histogram
-from ppd_icl.predictor.labels import BINS, Scale
-from ppd_icl.predictor.warp import Warp
+from ppd_icl.predictor.adaptive import heads
+from ppd_icl.predictor.adaptive.histogram import Histogram
+from ppd_icl.predictor.adaptive.labels import BINS, Scale
+from ppd_icl.predictor.adaptive.warp import Warp
 from ppd_icl.support.arrays import Array, namespace
 
 

@@ -10,10 +10,10 @@ from ppd_icl.errors import DivergenceError
 from ppd_icl.fit import hamiltonian, newton
 from ppd_icl.fit.newton import Descent
 from ppd_icl.fit.objectives import Shrunk
-from ppd_icl.predictor import evidence
-from ppd_icl.predictor.evidence import Problem
-from ppd_icl.predictor.members import Values
-from ppd_icl.predictor.priors import Prior, Space, flat, unflat
+from ppd_icl.predictor.adaptive import evidence
+from ppd_icl.predictor.adaptive.evidence import Problem
+from ppd_icl.predictor.adaptive.members import Values
+from ppd_icl.predictor.adaptive.priors import MemberSpace, Prior, flat, unflat
 from ppd_icl.support import sharding
 
 # A descent stops when a step would gain fewer nats than this for each block.
@@ -46,7 +46,9 @@ class Found(NamedTuple):
     rises: NDArray
 
 
-def _descend(objective: Shrunk, space: Space, start: NDArray, steps: int) -> Descent:
+def _descend(
+    objective: Shrunk, space: MemberSpace, start: NDArray, steps: int
+) -> Descent:
     tolerance = _TOLERANCE * int(objective.inner.count)  # type: ignore[attr-defined]
     starts = [start.clip(*space.ends())]
     [found] = newton.fit(objective, space, starts, tolerance, _STRIDE, steps)
@@ -78,7 +80,7 @@ def _likeliest_parting(prior: Prior, found: Descent, is_free: NDArray) -> Prior:
     return min((prior._replace(parting=each) for each in _PARTINGS), key=misfit)
 
 
-def _mode(problem: Problem, space: Space, prior: Prior) -> tuple[Shrunk, Descent]:
+def _mode(problem: Problem, space: MemberSpace, prior: Prior) -> tuple[Shrunk, Descent]:
     """The mode of θ, and the objective whose mode it is."""
     # Which rows are near is not yet known, so the first block is a random one.
     blocks = evidence.of(problem, np.zeros((len(problem.t), 1)), 1)
@@ -109,7 +111,7 @@ def _mode(problem: Problem, space: Space, prior: Prior) -> tuple[Shrunk, Descent
 
 
 def _draws(
-    objective: Shrunk, space: Space, mode: Descent, count: int, seed: int
+    objective: Shrunk, space: MemberSpace, mode: Descent, count: int, seed: int
 ) -> NDArray:
     """Draws of θ. They keep the mode's transform, so their moments can be pooled."""
     moves = flat(unflat(space.is_free)._replace(bend=False))
@@ -123,7 +125,7 @@ def _draws(
 
 
 def search(
-    problem: Problem, space: Space, prior: Prior, draws: int, seed: int
+    problem: Problem, space: MemberSpace, prior: Prior, draws: int, seed: int
 ) -> Found:
     """A member's hyperparameters: their mode, or several draws from their posterior."""
     objective, mode = _mode(problem, space, prior)

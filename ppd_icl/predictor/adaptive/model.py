@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 
 from ppd_icl.fit import maximize
 from ppd_icl.gp.neighbors import Search
-from ppd_icl.predictor import model, runner
-from ppd_icl.predictor.encoder import Encoder, Features
-from ppd_icl.predictor.fit import Spec, fit
-from ppd_icl.predictor.histogram import Histogram
-from ppd_icl.predictor.members import EXTRA
-from ppd_icl.predictor.model import Model, Params
+from ppd_icl.predictor import runner
+from ppd_icl.predictor.adaptive import ensemble
+from ppd_icl.predictor.adaptive.encoder import Encoder, Tokenizer
+from ppd_icl.predictor.adaptive.ensemble import Ensemble, Params
+from ppd_icl.predictor.adaptive.fit import Parts, fit
+from ppd_icl.predictor.adaptive.histogram import Histogram
+from ppd_icl.predictor.adaptive.members import EXTRA
 from ppd_icl.support import sharding
 from ppd_icl.transformer.weights import static
 
@@ -35,8 +36,8 @@ class TablePosterior:
       dtype: the precision that it works in.
     """
 
-    features: Features
-    model: Model
+    features: Tokenizer
+    model: Ensemble
     width: int = static()
     dtype: np.dtype = static()
 
@@ -57,7 +58,7 @@ class FittedTable:
     params: Params
 
     @classmethod
-    def of(cls, spec: Spec, encoder: Encoder) -> "FittedTable":
+    def of(cls, spec: Parts, encoder: Encoder) -> "FittedTable":
         """Fits a table, with a progress bar for the user who waits."""
         if spec.neighbors:  # Without its copies, the table may have too few rows.
             others = len(encoder.rows.views) - 1
@@ -73,10 +74,10 @@ class FittedTable:
         return {"encoder": dataclasses.replace(self.encoder), "params": self.params}
 
     @functools.cached_property
-    def model(self) -> Model:
+    def model(self) -> Ensemble:
         """The model, which has read the rows."""
         with sharding.working(np.float64, runner.one_device()):
-            return model.read(self.params, self.encoder.rows)
+            return ensemble.read(self.params, self.encoder.rows)
 
     @functools.cached_property
     def _searches(self) -> dict[str, Search]:

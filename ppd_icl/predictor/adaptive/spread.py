@@ -4,8 +4,8 @@ Its label is √|r|, for a row's standardised leave-one-out residual r, which is
 normal where r is. Its squared prediction scales the members' sd.
 """
 
-from ppd_icl.predictor.heads import Summary
-from ppd_icl.predictor.members import EXTRA, KINDS
+from ppd_icl.predictor.adaptive.heads import Summary
+from ppd_icl.predictor.adaptive.members import EXTRA, KINDS
 from ppd_icl.support.arrays import Array, namespace, padded
 
 KIND = KINDS["round"]

@@ -14,13 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ppd_icl.gp.neighbors import others
-from ppd_icl.predictor import heads, model, priors, runner, spread, stacking
-from ppd_icl.predictor.encoder import Rows
-from ppd_icl.predictor.evidence import Problem
-from ppd_icl.predictor.members import EXTRA, KINDS, Member, Moments, Setting
-from ppd_icl.predictor.model import Model, Params
-from ppd_icl.predictor.search import search
-from ppd_icl.predictor.warp import bend_ends
+from ppd_icl.predictor import runner
+from ppd_icl.predictor.adaptive import ensemble, heads, priors, spread, stacking
+from ppd_icl.predictor.adaptive.encoder import Rows
+from ppd_icl.predictor.adaptive.ensemble import Ensemble, Params
+from ppd_icl.predictor.adaptive.evidence import Problem
+from ppd_icl.predictor.adaptive.members import EXTRA, KINDS, Member, Moments, Setting
+from ppd_icl.predictor.adaptive.search import search
+from ppd_icl.predictor.adaptive.warp import bend_ends
 
 # Hyperparameters are drawn this many times on up to so many rows. On more rows their
 # mode is used.
@@ -37,7 +38,7 @@ _OUTLYING = 3.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Spec:
+class Parts:
     """Which parts the model has. A study leaves some out.
 
     Attributes:
@@ -72,14 +73,14 @@ def _directions(rises: NDArray, views: NDArray) -> NDArray:
 
 
 def _members(
-    spec: Spec, rows: Rows, seed: int, advance: Callable[[int], Any]
+    parts: Parts, rows: Rows, seed: int, advance: Callable[[int], Any]
 ) -> tuple[dict[str, Setting], NDArray]:
     """Each member's setting, and e^(p/n) for the p values that the rows have set."""
     t, n = rows.scale.unit(rows.labels.y), len(rows.views)
-    bends = bend_ends(t) if spec.transform else (0.0, 0.0)
+    bends = bend_ends(t) if parts.transform else (0.0, 0.0)
     doubts, numbers = np.pad(rows.doubts, ((0, 0), (EXTRA, 0))), rows.numbers
     settings, freedoms, rises = {}, [], None
-    for name in spec.members:
+    for name in parts.members:
         kind, directions = KINDS[name], np.zeros((len(rows.is_read), EXTRA))
         if rises is not None and n > _ROWS_TO_TURN * numbers:
             directions = _directions(rises, rows.views[:, kind.view])
@@ -87,7 +88,7 @@ def _members(
         setting = Setting(kind, None, directions, space.is_code)
         x = setting.columns(rows.views, np.zeros((1, EXTRA)))
         problem = Problem(x, doubts, t, rows.scale.typical, True)
-        found = search(problem, space, prior, spec.draws(n), seed)
+        found = search(problem, space, prior, parts.draws(n), seed)
         settings[name] = dataclasses.replace(setting, values=found.values)
         freedoms.append(found.freedom + numbers * directions.any())
         # Later members take the first one's transform, and the round one's slopes.
@@ -111,7 +112,7 @@ def _by_neighbors(
 
 
 def _pool(
-    spec: Spec,
+    parts: Parts,
     rows: Rows,
     settings: dict[str, Setting],
     optimism: NDArray,
@@ -121,71 +122,73 @@ def _pool(
     kept = np.sort(np.random.default_rng(0).permutation(len(excess))[:KEPT])
     members, left_out = {}, {}
     for name, setting in settings.items():
-        members[name], found = model.read_member(setting, rows, excess, spec.neighbors)
+        members[name], found = ensemble.read_member(
+            setting, rows, excess, parts.neighbors
+        )
         left_out[name] = (
             jax.tree.map(lambda a: a[kept], found)
             if found
             else _by_neighbors(members[name], setting, rows, kept)
         )
-    t = model.transformed(setting, rows.scale, rows.labels.y[kept])
+    t = ensemble.transformed(setting, rows.scale, rows.labels.y[kept])
     misses = np.array([t - each.means[:, 0] for each in left_out.values()])
     weights = stacking.pool(misses * optimism[:, None])
     pool, factor = dict(zip(settings, weights, strict=True)), weights @ optimism
-    summary, factor = model.pooled(pool, left_out), factor**spec.averaging
+    summary, factor = ensemble.pooled(pool, left_out), factor**parts.averaging
     params = Params(
-        settings, pool, factor, excess, kept, summary, neighbors=spec.neighbors
+        settings, pool, factor, excess, kept, summary, neighbors=parts.neighbors
     )
     return params, members
 
 
-def _spread(spec: Spec, params: Params, rows: Rows, seed: int) -> Setting:
+def _spread(parts: Parts, params: Params, rows: Rows, seed: int) -> Setting:
     """The members' fit once more, on the size of their residuals."""
     space, prior = priors.of_spread(spread.KIND, rows)
     setting = Setting(
         spread.KIND, None, np.zeros((len(rows.is_read), EXTRA)), space.is_code
     )
     x = setting.columns(rows.views[params.kept], spread.columns(params.left_out))
-    y = spread.labels(model.residuals(params, rows))[0]
+    y = spread.labels(ensemble.residuals(params, rows))[0]
     problem = Problem(x, 0 * x, y, rows.scale.typical, False)
-    found = search(problem, space, prior, spec.draws(len(rows.views)), seed)
+    found = search(problem, space, prior, parts.draws(len(rows.views)), seed)
     return dataclasses.replace(setting, values=found.values)
 
 
-def _stack(spec: Spec, fitted: Model, rows: Rows) -> Model:
+def _stack(parts: Parts, fitted: Ensemble, rows: Rows) -> Ensemble:
     """The model with its heads' weights, and with the labels' limits."""
     kept = fitted.params.kept
     own, tags = fitted.heads.own(len(kept))
     masses = runner.map_rows(fitted.heads, (own, tags), len(kept))
     labels = jax.tree.map(lambda a: a[kept], rows.labels)
     left_out = stacking.LeftOut(rows.scale, fitted.warp, own, labels)
-    weights = stacking.head_weights(left_out, masses, spec.heads)
+    weights = stacking.head_weights(left_out, masses, parts.heads)
     limits = stacking.limits(left_out, heads.mix(weights, masses)[0], rows.labels.y)
     params = dataclasses.replace(fitted.params, weights=weights, limits=limits)
     return dataclasses.replace(fitted, params=params)
 
 
 def fit(
-    spec: Spec,
+    parts: Parts,
     rows: Rows,
     seed: int,
     advance: Callable[[int], Any] = lambda count: None,
-) -> Model:
+) -> Ensemble:
     """The model of a table, which has read its rows. Its `params` are what was fitted.
 
     Args:
-      spec: the model's parts.
+      parts: the model's parts.
       rows: from an `Encoder`.
       seed: of the draws of hyperparameters.
       advance: is told of each member that is done, and then of the rest.
     """
-    settings, optimism = _members(spec, rows, seed, advance)
-    params, members = _pool(spec, rows, settings, optimism, np.zeros(len(rows.views)))
+    settings, optimism = _members(parts, rows, seed, advance)
+    params, members = _pool(parts, rows, settings, optimism, np.zeros(len(rows.views)))
     n = len(rows.views)
-    if spec.discount and spec.draws(n) == 1 and n <= KEPT and not spec.neighbors:
-        excess = (model.residuals(params, rows) ** 2 - _OUTLYING).clip(0)
+    if parts.discount and parts.draws(n) == 1 and n <= KEPT and not parts.neighbors:
+        excess = (ensemble.residuals(params, rows) ** 2 - _OUTLYING).clip(0)
         del members  # Each holds a matrix over all pairs of rows.
-        params, members = _pool(spec, rows, settings, optimism, excess)
-    if spec.spread:
-        params = dataclasses.replace(params, spread=_spread(spec, params, rows, seed))
+        params, members = _pool(parts, rows, settings, optimism, excess)
+    if parts.spread:
+        params = dataclasses.replace(params, spread=_spread(parts, params, rows, seed))
     advance(1)
-    return _stack(spec, model.assemble(params, rows, members), rows)
+    return _stack(parts, ensemble.assemble(params, rows, members), rows)
