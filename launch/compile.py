@@ -12,7 +12,6 @@ import dataclasses
 import functools
 import logging
 import sys
-from typing import Any
 
 from ppd_icl.errors import InputError, require
 from ppd_icl.launch import cli
@@ -77,9 +76,8 @@ def _written(flags: CompileFlags) -> tuple:
 
     names = "construction", "step", "normalize", "lengthscale", "amplitude", "noise"
     given = {name: getattr(flags, name) for name in (*names, "bins")}
-    options: Any = PPDRegressor(
-        **given, depth=32 if flags.depth is None else flags.depth
-    )._options()
+    depth = 32 if flags.depth is None else flags.depth
+    method = PPDRegressor(**given, depth=depth).spec_for().method
     count = len(flags.lengthscale)
     d = flags.d if "d" in flags.present or count == 1 else count
     require(
@@ -88,8 +86,8 @@ def _written(flags: CompileFlags) -> tuple:
     )
     require(count in (1, d), f"{count} lengthscales for {d} features; give 1 or {d}")
     gp = GP(np.ones(d) * flags.lengthscale, flags.amplitude, flags.noise)
-    construction = options.construction
-    compiler.check(gp, flags.rows, options.depth, bool(construction.whitens))
+    construction = method.construction
+    compiler.check(gp, flags.rows, depth, bool(construction.whitens))
     require(
         not construction.mixes,
         "the stock block cannot hold a mixture; use newton_schulz, richardson or "
@@ -101,7 +99,7 @@ def _written(flags: CompileFlags) -> tuple:
         depth = flags.depth or construction.whitens(condition)
         weights = construction.build(gp, depth, rows=flags.rows)
     else:
-        build = functools.partial(options.weights, gp)
+        build = functools.partial(construction.build, gp, **method.keywords)
         depth = flags.depth or accuracy.enough_depth(
             build, gp, flags.rows, edges, compiler.MAX_LAYERS
         )

@@ -18,7 +18,6 @@ target: a_mean.
 import dataclasses
 import logging
 import sys
-from typing import Any
 
 from ppd_icl.errors import require
 from ppd_icl.launch import cli, table_flags
@@ -26,9 +25,7 @@ from ppd_icl.support import files
 
 
 @dataclasses.dataclass(frozen=True)
-class PredictFlags(
-    cli.OutputFlags, cli.AllowFlags, table_flags.EstimatorFlags, table_flags.DataFlags
-):
+class PredictFlags(cli.OutputFlags, table_flags.TableFlags):
     queries: str | None = cli.flag(
         None, "CSV file with the features of the rows to predict."
     )
@@ -59,25 +56,6 @@ class PredictFlags(
     )
 
 
-def _loaded(flags: PredictFlags, path: str) -> Any:
-    """The file says which estimator it holds."""
-    from ppd_icl import AdaptiveRegressor, PPDRegressor
-    from ppd_icl.estimators import adaptive_file
-
-    found: Any
-    if flags.adaptive or files.holds(path, adaptive_file.FORMAT):
-        found = AdaptiveRegressor.load(path, **flags.adaptive_arguments())
-        name = "the adaptive model"
-    else:
-        arguments = flags.arguments(flags.allow)
-        found, name = (
-            PPDRegressor.load(path, allow=flags.allow, **arguments),
-            "the plain GP",
-        )
-    logging.getLogger("ppd_icl").info(f"running {name} in {path}")
-    return found
-
-
 def command(flags: PredictFlags) -> None:
     require(
         (flags.queries is None) != (flags.grid is None),
@@ -94,7 +72,7 @@ def command(flags: PredictFlags) -> None:
     files.check_outputs(
         outputs, [flags.data, flags.queries, flags.model, flags.checkpoint]
     )
-    from ppd_icl.estimators import log, picture, reports
+    from ppd_icl.launch import picture, reports
     from ppd_icl.tables.queries import Grid, QueryFile
     from ppd_icl.tables.schema import Features, Schema
 
@@ -102,13 +80,14 @@ def command(flags: PredictFlags) -> None:
     columns = flags.quantiles, flags.exceeds or (), flags.draws
     request = reports.Request(*written, *columns, flags.seed, flags.layers)
     if flags.model:
-        estimator = _loaded(flags, flags.model)
+        estimator = flags.loaded(flags.model)
         X, y = estimator.training_table()
-        named, features = estimator.column_names_, estimator.features_
-    else:
-        estimator, X, y, keywords = flags.estimator_and_table(
-            flags, flags.allow, flags.seed
+        named, features = (
+            estimator.model_.table.column_names,
+            estimator.model_.table.features,
         )
+    else:
+        estimator, X, y, keywords = flags.estimator_and_table(flags.seed)
         named = {key: column.name for key, column in keywords.items()}
         features = Features.of(X.shape[1], X.columns, Schema.of(X), flags.lonlat)
     require(
@@ -142,11 +121,11 @@ def command(flags: PredictFlags) -> None:
         logging.getLogger("ppd_icl").info(
             f"the queries have no {named['exposure']!r}, so their exposure is 1"
         )
-    request.check(estimator, queries)
+    request.check(estimator.spec_for(), queries)
     if not flags.model:
         estimator.fit(X, y, **keywords)
-    log.describe_fit(estimator)
-    reports.write_predictions(estimator, queries, request, cli.shows_progress())
+    reports.describe(estimator.model_)
+    reports.write_predictions(estimator.model_, queries, request, cli.shows_progress())
     if flags.save:
         estimator.save(flags.save)
 

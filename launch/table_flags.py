@@ -2,10 +2,18 @@
 
 import dataclasses
 import logging
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ppd_icl.errors import InputError, require
 from ppd_icl.launch import cli
+from ppd_icl.support import files
+
+if TYPE_CHECKING:  # A command imports JAX only once its flags are sound.
+    import pandas as pd
+
+    from ppd_icl.estimators.base import Regressor
+
+logger = logging.getLogger("ppd_icl")
 
 # The adaptive model takes these flags of `EstimatorFlags`.
 _SHARED = {"neighbors", "bins", "bin_range"}
@@ -51,30 +59,6 @@ class DataFlags(cli.Flags):
         "For counts: a column that the rate is multiplied by, such as a time or an "
         "area.",
     )
-
-    def read(self, estimator: Any, **more: str | None) -> Any:
-        """X, y and the other keywords of the estimator's `fit`."""
-        if not (self.data and self.target):
-            raise InputError(
-                "the data and the target are needed; give --data=FILE --target=COLUMN"
-            )
-        from ppd_icl import AdaptiveRegressor, read_observations
-
-        return read_observations(
-            self.data,
-            self.target,
-            self.features,
-            self.decimal,
-            self.encoding,
-            categorical=self.categorical or (),
-            date_format=self.date_format,
-            missing=self.missing,
-            **more,
-            noise_column=self.noise_column,
-            exposure_column=self.exposure_column,
-            adaptive=isinstance(estimator, AdaptiveRegressor),
-            classes=estimator._options().likelihood.labels.is_binary,
-        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,63 +164,95 @@ class EstimatorFlags(cli.Flags):
         "the chain rule.",
     )
 
+
+@dataclasses.dataclass(frozen=True)
+class TableFlags(cli.AllowFlags, EstimatorFlags, DataFlags):
+    """The flags that choose a table and an estimator, and that choice."""
+
     def _plain_flags(self) -> str:
         """The flags on the command line that ask for the plain GP."""
         names = {*self.given(EstimatorFlags), *self.present & _PLAIN} - _SHARED
         flags = [f"--{name}" for name in sorted(names - {"adaptive"})]
         return ", ".join(["--noadaptive"] * (self.adaptive is False) + flags)
 
-    def adaptive_arguments(self) -> dict[str, Any]:
-        """The adaptive model's arguments. It refuses the plain GP's flags."""
-        require(
-            not self._plain_flags(),
-            f"the adaptive model takes no {self._plain_flags()}; leave that out, or "
-            "fit a plain GP",
-        )
-        return {name: getattr(self, name) for name in _SHARED & self.present}
+    def _choice(self, is_adaptive: bool) -> tuple[type["Regressor"], dict[str, Any]]:
+        """An estimator's class, and its arguments from the command line."""
+        from ppd_icl import AdaptiveRegressor, PPDRegressor, load_model
+
+        arguments = self.given(EstimatorFlags)
+        arguments.pop("adaptive", None)
+        if is_adaptive:
+            require(
+                not self._plain_flags(),
+                f"the adaptive model takes no {self._plain_flags()}; leave that out, "
+                "or fit a plain GP",
+            )
+            return AdaptiveRegressor, arguments
+        if "transform" in arguments:
+            arguments["target_transform"] = arguments.pop("transform")
+        if self.depth.isdecimal():
+            arguments["depth"] = int(self.depth)
+        if self.checkpoint:
+            arguments["checkpoint"] = load_model(self.checkpoint, allow=self.allow)
+        return PPDRegressor, arguments
+
+    def loaded(self, path: str) -> "Regressor":
+        """The estimator in a file, of whichever class that holds."""
+        from ppd_icl.estimators import storage
+
+        is_adaptive = self.adaptive or files.holds(path, storage.ADAPTIVE.name)
+        kind, arguments = self._choice(is_adaptive)
+        found = kind.load(path, allow=self.allow, **arguments)
+        name = "the adaptive model" if is_adaptive else "the plain GP"
+        logger.info(f"running {name} in {path}")
+        return found
 
     def estimator_and_table(
-        self, data: DataFlags, allow: list[str], seed: int, **more: str | None
-    ) -> tuple[Any, Any, Any, dict[str, Any]]:
+        self, seed: int, **more: str | None
+    ) -> tuple["Regressor", "pd.DataFrame", Any, dict[str, "pd.Series"]]:
         """The estimator that the flags and the data ask for, and X, y and its keywords.
 
         One line of the log says which it is, and why.
-        """
-        reason = self._plain_flags()
-        own = self.adaptive_arguments() if self.adaptive or not reason else None
-        from ppd_icl import AdaptiveRegressor, PPDRegressor
 
-        estimator: Any = (
-            PPDRegressor(**self.arguments(allow))
-            if own is None
-            else AdaptiveRegressor(**own, random_state=seed)
+        Args:
+          seed: of the adaptive model's fit.
+          more: further columns for `read_observations` to read.
+        """
+        if not (self.data and self.target):
+            raise InputError(
+                "the data and the target are needed; give --data=FILE --target=COLUMN"
+            )
+        from ppd_icl import read_observations
+
+        reason = self._plain_flags()
+        kind, arguments = self._choice(is_adaptive := self.adaptive or not reason)
+        estimator = kind(**arguments, **{"random_state": seed} if is_adaptive else {})
+        X, y, keywords = read_observations(
+            self.data,
+            self.target,
+            self.features,
+            self.decimal,
+            self.encoding,
+            categorical=self.categorical or (),
+            date_format=self.date_format,
+            missing=self.missing,
+            **more,
+            noise_column=self.noise_column,
+            exposure_column=self.exposure_column,
+            adaptive=is_adaptive,
+            classes=estimator.spec_for().target.likelihood.labels.is_binary,
         )
-        X, y, keywords = data.read(estimator, **more)
-        if own is not None and (y.ndim > 1 or "censored" in keywords):
+        if is_adaptive and (y.ndim > 1 or "censored" in keywords):
             reason = "several targets" if y.ndim > 1 else "censored labels"
             require(
                 not self.adaptive,
                 f"the adaptive model takes one target with no censored cell, and the "
                 f"data have {reason}; leave --adaptive out",
             )
-            estimator = PPDRegressor(**own)
-        logging.getLogger("ppd_icl").info(
+            estimator = self._choice(False)[0](**arguments)
+        logger.info(
             f"running one plain GP, because of {reason}"
             if reason
             else "running the adaptive model; --noadaptive runs one plain GP"
         )
         return estimator, X, y, keywords
-
-    def arguments(self, allow: list[str]) -> dict[str, Any]:
-        """Those on the command line, under the estimator's names."""
-        arguments = self.given(EstimatorFlags)
-        arguments.pop("adaptive", None)
-        if "transform" in arguments:
-            arguments["target_transform"] = arguments.pop("transform")
-        if self.depth.isdecimal():
-            arguments["depth"] = int(self.depth)
-        if self.checkpoint:
-            from ppd_icl import load_model
-
-            arguments["checkpoint"] = load_model(self.checkpoint, allow=allow)
-        return arguments

@@ -19,9 +19,7 @@ from ppd_icl.support import files
 
 
 @dataclasses.dataclass(frozen=True)
-class ValidateFlags(
-    cli.OutputFlags, cli.AllowFlags, table_flags.EstimatorFlags, table_flags.DataFlags
-):
+class ValidateFlags(cli.OutputFlags, table_flags.TableFlags):
     folds: int = cli.flag(5, "The number of folds.")
     seed: int = cli.flag(
         0, "Of the shuffle that makes the folds, and of the adaptive model's fit."
@@ -49,7 +47,7 @@ def command(flags: ValidateFlags) -> None:
 
     canvas.check_format(flags.plot)
     estimator, X, y, columns = flags.estimator_and_table(
-        flags, flags.allow, flags.seed, group_column=flags.group, time_column=flags.time
+        flags.seed, group_column=flags.group, time_column=flags.time
     )
     result = cross_validate(
         estimator,

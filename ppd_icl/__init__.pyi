@@ -18,9 +18,7 @@ from .errors import InputError as InputError
 from .errors import PPDWarning as PPDWarning
 from .estimators.adaptive import AdaptiveRegressor as AdaptiveRegressor
 from .estimators.classifier import PPDClassifier as PPDClassifier
-from .estimators.predictive import Predictive as Predictive
 from .estimators.regressor import PPDRegressor as PPDRegressor
-from .estimators.validation import cross_validate as cross_validate
 from .evaluation.probes import probe as probe
 from .evaluation.scores import evaluate as evaluate
 from .fit.newton import fit_gp as fit_gp
@@ -29,6 +27,7 @@ from .kernels import GP as GP
 from .likelihoods.record import Likelihood as Likelihood
 from .models.export import export as export
 from .models.model import Model as Model
+from .predictor.predictive import Predictive as Predictive
 from .tables.observations import read_observations as read_observations
 from .tables.observations import read_training as read_training
 from .tasks import Context as Context
@@ -50,5 +49,6 @@ from .transformer.weights import Layer as Layer
 from .transformer.weights import Transformer as Transformer
 from .transformer.weights import moments as moments
 from .transformer.weights import repeat as repeat
+from .validation.folds import cross_validate as cross_validate
 
 __version__: str

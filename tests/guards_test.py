@@ -16,7 +16,7 @@ from ppd_icl.support import files, limits
 SIGNALLED = """
 import gc, os, signal, sys, threading, time
 signal.signal(signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
-from ppd_icl.estimators import regressor
+from ppd_icl.predictor.plain.model import PlainModel
 from ppd_icl.launch.main import main
 number, where = int(sys.argv.pop()), sys.argv.pop()
 def send(*details):
@@ -33,7 +33,7 @@ def answer(*arguments):
             time.sleep(0.1)
         print('The signal was lost.', file=sys.stderr)
     send()
-regressor.PPDRegressor._answer = answer
+PlainModel.predict = answer
 sys.exit(main())
 """
 

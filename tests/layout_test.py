@@ -1,6 +1,7 @@
 """Imports flow one way, and the public names are what the manual says."""
 
 import ast
+import collections
 import graphlib
 import re
 
@@ -24,6 +25,8 @@ LEVELS = [
     "solvers training evaluation stock",
     "predictor",
     "estimators",
+    "validation",
+    "launch",
     "experiments",
 ]
 LEVEL = {name: i for i, line in enumerate(LEVELS) for name in line.split()}
@@ -34,6 +37,8 @@ MODULES = {
     ): path
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}
 }
+# The benchmark times these parts of the commands.
+MODULES |= {f"launch.{k}": ROOT / f"launch/{k}.py" for k in ("picture", "reports")}
 
 
 def imported(path):
@@ -55,6 +60,16 @@ def test_imports_flow_one_way():
 def test_no_files_import_each_other_in_a_circle():
     graph = {name: set(imported(path)) for name, path in MODULES.items()}
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(MODULES)
+
+
+def test_no_two_classes_share_a_name():
+    names = collections.Counter(
+        node.name.lstrip("_")
+        for path in [*PACKAGE.rglob("*.py"), *ROOT.glob("launch/*.py")]
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_no_code_compares_the_name_of_a_construction_family_prior_or_kernel():

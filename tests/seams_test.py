@@ -171,10 +171,10 @@ def test_a_solver_is_prepared_at_fit_and_never_again(monkeypatch):
     fitted = fit()
     again = pickle.loads(pickle.dumps(fitted))
     np.testing.assert_array_equal(again.predict(QUERIES), fitted.predict(QUERIES))
-    monkeypatch.setattr("ppd_icl.estimators.prepared.Reading", None)
+    monkeypatch.setattr("ppd_icl.predictor.plain.solving.TableSolver", None)
     assert fitted.predict_distribution(QUERIES).certified.all()
     with pytest.raises(dataclasses.FrozenInstanceError):
-        fitted.fitted_.options.depth = 3
+        fitted.model_.spec.method.depth = 3
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""The scikit-learn faces: tables and options in, distributions and files out."""
+"""The scikit-learn faces: they check arguments and frames, and wrap a `TableModel`."""

@@ -1,45 +1,43 @@
 """`PPDClassifier`: class probabilities, from one Bernoulli model for each class."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from ppd_icl.errors import expect, require
-from ppd_icl.estimators import storage
-from ppd_icl.estimators.observed import (
-    CheckedScore,
-    all_or_nothing,
-    arguments_of,
-    check_order,
-)
+from ppd_icl.estimators import inputs, storage
+from ppd_icl.estimators.base import CheckedScore, Estimator
 from ppd_icl.estimators.regressor import PPDRegressor
-from ppd_icl.support import files, limits, naming
-from ppd_icl.tables.schema import Features, Schema, familiar
-
-FORMAT, FORMAT_VERSION = "ppd-icl classifier", 2
+from ppd_icl.kernels import Kernel
+from ppd_icl.predictor.plain.model import PlainModel
+from ppd_icl.predictor.plain.spec import PlainSpec
+from ppd_icl.support import limits
+from ppd_icl.tables.schema import familiar
+from ppd_icl.tables.table import Table
 
 # Classes that JSON has no form for, by pandas' name for them.
-_TIMES: dict[str, Any] = {
+_TIMES: dict[str, Callable[[list[str]], NDArray]] = {
     "datetime64": lambda text: np.array(text, "datetime64"),
     "timedelta64": lambda text: pd.to_timedelta(text).to_numpy(),
 }
 
 
-def _stored_classes(classes: NDArray) -> dict[str, Any]:
+def _stored_classes(classes: NDArray) -> storage.Entries:
     if (kind := pd.api.types.infer_dtype(classes)) not in _TIMES:
         return {"classes": classes}
     each = pd.to_timedelta(classes) if classes.dtype.kind == "m" else classes
     return {"classes": {kind: list(map(str, each))}}
 
 
-def _restored_classes(stored: Any) -> NDArray:
+def _restored_classes(stored: list[object] | dict[str, list[str]]) -> NDArray:
     if isinstance(stored, list):
         return np.array(stored)
     [(kind, text)] = stored.items()
@@ -47,7 +45,7 @@ def _restored_classes(stored: Any) -> NDArray:
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
-class PPDClassifier(CheckedScore, ClassifierMixin, BaseEstimator):
+class PPDClassifier(CheckedScore, ClassifierMixin, Estimator):
     """Gaussian process classification, by `expectation_propagation`'s forward pass.
 
     The function is the log of a class's odds. With more than two classes each is set
@@ -66,7 +64,7 @@ class PPDClassifier(CheckedScore, ClassifierMixin, BaseEstimator):
         They have the hyperparameters, and say whether the sites converged.
     """
 
-    kernel: Any = "rbf"
+    kernel: str | Kernel = "rbf"
     lengthscale: ArrayLike | None = None
     amplitude: float | None = None
     prior_mean: float | None = None
@@ -80,12 +78,41 @@ class PPDClassifier(CheckedScore, ClassifierMixin, BaseEstimator):
     anisotropy: str = "axes"
     warm_start: bool = False
 
+    MODEL, FORMAT = PlainModel, storage.CLASSIFIER
+
     if TYPE_CHECKING:  # It is no argument.
         estimators_: list[PPDRegressor] = dataclasses.field(init=False)
 
     def _regressor(self) -> PPDRegressor:
-        """What one class is fitted with, on labels that are 0 or 1."""
+        """The estimator that one class is fitted with, on labels that are 0 or 1."""
         return PPDRegressor(likelihood="bernoulli", **self.get_params(deep=False))
+
+    def spec_for(self, table: Table | None = None) -> PlainSpec:
+        return self._regressor().spec_for(table)
+
+    def table_of(
+        self, X: ArrayLike, y: ArrayLike, **columns: ArrayLike | None
+    ) -> Table:
+        """The table whose labels are places in `classes_`, which this sets."""
+        inputs.check_order(X, y=y)
+        require(
+            y is not None,
+            "PPDClassifier requires y to be passed, but the target y is None; give it",
+        )
+        # Among text, NumPy would make a level of nan.
+        require(
+            not pd.isna(np.array(y := familiar(y), object)).any(),
+            "some labels are missing (NaN); remove those rows",
+        )
+        check_classification_targets(labels := column_or_1d(y, warn=True))
+        self.classes_, codes = np.unique(labels, return_inverse=True)
+        table, count = super().table_of(X, codes, **columns), len(self.classes_)
+        require(
+            2 <= count <= limits.MAX_CLASSES,
+            f"the labels have {count} class{'es' * (count > 1)}; use 2 to "
+            f"{limits.MAX_CLASSES}",
+        )
+        return table
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Fits the hyperparameters that were not given, and reads the rows.
@@ -94,34 +121,33 @@ class PPDClassifier(CheckedScore, ClassifierMixin, BaseEstimator):
           X: [n, features]. A DataFrame may hold dates, text and categories.
           y: any labels that can be sorted, [n].
         """
-        with all_or_nothing(self):
-            self._fit(X, familiar(y))
+        with self._all_or_nothing():
+            before = getattr(self, "classes_", ())
+            table, count = self.table_of(X, y), len(self.classes_)
+            is_same, models = np.array_equal(before, self.classes_), []
+            for k, code in enumerate(range(count == 2, count)):
+                own = dataclasses.replace(table, y=1.0 * (table.y == code))
+                models.append(self._regressor())
+                models[k]._fit(own, self.estimators_[k].model_ if is_same else None)
+            self.estimators_ = models
+            self._note_arguments()
         return self
 
-    def _fit(self, X: Any, y: Any) -> None:
-        check_order(X, y=y)
-        # Among text, NumPy would make a level of nan.
-        require(
-            y is None or not pd.isna(np.array(y, object)).any(),
-            "some labels are missing (NaN); remove those rows",
-        )
-        _, labels = validate_data(self, Schema.of(X).encode(X), y)
-        check_classification_targets(labels)
-        classes, codes = np.unique(labels, return_inverse=True)
-        require(
-            2 <= len(classes) <= limits.MAX_CLASSES,
-            f"the labels have {len(classes)} class{'es' * (len(classes) > 1)}; use 2 "
-            f"to {limits.MAX_CLASSES}",
-        )
-        wanted = range(len(classes) == 2, len(classes))
-        models = [self._regressor() for _ in wanted]
-        if np.array_equal(getattr(self, "classes_", ()), classes):
-            for model, earlier in zip(models, self.estimators_, strict=True):
-                model.fitted_ = earlier.fitted_  # For a warm start.
-        for model, code in zip(models, wanted, strict=True):
-            model.fit(X, 1.0 * (codes == code))
-        self.estimators_, self.classes_ = models, classes
-        self._fitted_with = arguments_of(self)
+    def _stored(self) -> tuple[Table, storage.Entries]:
+        models = [estimator.model_ for estimator in self.estimators_]
+        labels = np.stack([model.table.y for model in models])
+        fitted = {"fitted": [model.values for model in models]}
+        table = dataclasses.replace(models[0].table, y=labels)
+        return table, _stored_classes(self.classes_) | fitted
+
+    def _restore(self, table: Table, entries: storage.Entries) -> None:
+        self.classes_, self.estimators_ = _restored_classes(entries["classes"]), []
+        expect(len(table.y) == len(self.classes_) - (len(self.classes_) == 2))
+        for y, fitted in zip(table.y, entries["fitted"], strict=True):
+            estimator, own = self._regressor(), dataclasses.replace(table, y=y)
+            estimator._note_arguments()
+            estimator._restore(own, {"fitted": fitted, "fitted_rows": len(y)})
+            self.estimators_.append(estimator)
 
     def predict_log_proba(self, X: ArrayLike) -> NDArray:
         """The natural log of `predict_proba`, [q, classes].
@@ -130,10 +156,6 @@ class PPDClassifier(CheckedScore, ClassifierMixin, BaseEstimator):
           X: the queries, [q, features]. A DataFrame's columns are matched by name.
         """
         check_is_fitted(self)
-        first = self.estimators_[0]
-        validate_data(
-            self, first.features_.schema.encode(first._in_order(X)), reset=False
-        )
         each = [model.predict_distribution(X) for model in self.estimators_]
         log_p = [predictive.log_density(1) for predictive in each]
         log_p = [each[0].log_density(0), *log_p] if len(each) == 1 else log_p
@@ -159,61 +181,3 @@ class PPDClassifier(CheckedScore, ClassifierMixin, BaseEstimator):
             "some rows have no probabilities; use the default depth and precision",
         )
         return self.classes_[log_p.argmax(1)]
-
-    def save(self, path: files.PathLike) -> None:
-        """Writes the fitted model, training rows included, as one JSON file.
-
-        Args:
-          path: the file to write.
-        """
-        check_is_fitted(self)
-        labels = np.stack([model.y_train_ for model in self.estimators_])
-        content = {
-            "params": storage.plain(self._fitted_with),
-            **self.estimators_[0].features_.stored(),
-            **_stored_classes(self.classes_),
-            "fitted": [model.fitted_.hyperparameters for model in self.estimators_],
-            "rows": storage.pack(x=self.estimators_[0].X_train_, y=labels),
-        }
-        files.write_json(path, FORMAT, FORMAT_VERSION, content)
-
-    @classmethod
-    def load(
-        cls, path: files.PathLike, *, allow: naming.Allowed = (), **changes: Any
-    ) -> Self:
-        """Reads what `save` wrote, with no new fit.
-
-        Args:
-          path: the file.
-          allow: as for `load_model`.
-          changes: arguments to replace, among those that no fitted value depends on,
-            such as `tolerance`.
-        """
-        storage.check_changes(changes, cls().get_params())
-        stored = files.read_json(path, FORMAT, FORMAT_VERSION)
-        with files.damage_reported(path, storage.CURE):
-            lacking = cls().get_params().keys() - stored["params"].keys()
-            expect(lacking <= {"warm_start"})
-            params = storage.admitted(stored["params"], allow, path, changes)
-            restored, rows = cls(**params | changes), storage.unpack(stored["rows"])
-            features = Features.restored(stored, rows["x"].shape[1])
-            expect("kinds" in stored)
-            features.describe(restored)
-            restored.classes_ = _restored_classes(stored["classes"])
-            count = len(restored.classes_)
-            expect(len(rows["y"]) == count - (count == 2))
-            params = restored._regressor().get_params(deep=False)
-            restored.estimators_, restored._fitted_with = [], arguments_of(restored)
-            for y, fitted in zip(rows["y"], stored["fitted"], strict=True):
-                data = storage.restored_rows(rows["x"], y)
-                saved = storage.Saved(
-                    params,
-                    features,
-                    "y",
-                    {},
-                    data,
-                    storage.restored_values(fitted),
-                    len(y),
-                )
-                restored.estimators_.append(PPDRegressor._restore(saved, {}))
-        return restored

@@ -1,6 +1,5 @@
-"""`PPDRegressor`: the scikit-learn face of the library."""
+"""`PPDRegressor`: one Gaussian process of the user's choice, with a certificate."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -10,22 +9,22 @@ from sklearn.base import MultiOutputMixin
 from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted
 
-from ppd_icl import constructions
-from ppd_icl.errors import require, warn
-from ppd_icl.estimators import in_jax, observed, sensitivity, storage
-from ppd_icl.estimators.fitted import Fitted, extend, fit_table
-from ppd_icl.estimators.joint import Joint, check_draws
-from ppd_icl.estimators.observed import Observed, Tabular, all_or_nothing, target_names
-from ppd_icl.estimators.options import Arguments, Options
-from ppd_icl.estimators.predictive import Predictive, warn_of
-from ppd_icl.fit.space import role_of
-from ppd_icl.support import files, limits, naming
-from ppd_icl.tables.schema import Features, Schema, familiar
+from ppd_icl.errors import expect, require
+from ppd_icl.estimators import inputs, storage
+from ppd_icl.estimators.arguments import Arguments
+from ppd_icl.estimators.base import Regressor
+from ppd_icl.predictor.joint import Joint, check_draws
+from ppd_icl.predictor.model import TablePosterior
+from ppd_icl.predictor.plain import sensitivity
+from ppd_icl.predictor.plain.model import PlainModel
+from ppd_icl.predictor.predictive import Predictive, warn_of
+from ppd_icl.tables.schema import familiar
+from ppd_icl.tables.table import COLUMNS, Table
 from ppd_icl.tasks import Context
 from ppd_icl.transformer.weights import Transformer
 
 
-class PPDRegressor(MultiOutputMixin, Tabular, Arguments):
+class PPDRegressor(Arguments, MultiOutputMixin, Regressor[PlainModel]):
     """A Gaussian process's predictive distribution, from a transformer's forward pass.
 
     Hyperparameters are in the data's own units. Those left as None are fitted by
@@ -45,7 +44,7 @@ class PPDRegressor(MultiOutputMixin, Tabular, Arguments):
         `richardson`, `jacobi`, `mixture`, `expectation_propagation`, or a function
         `(gp, depth) -> Transformer`. `auto` chooses between the first two, and takes
         the second at a given depth or with neighbours. Where there is no closed form
-        it takes `expectation_propagation`.
+        it takes `expectation_propagation`. A subclass of `Solver` may stand here too.
       depth: kernel-attention layers, or `auto` for as many as certify the answer.
       tolerance: on the mean's error in sd, and on the variance's relative error.
       precision: `float32`, `float64`, or `auto` for float32 only where it is safe.
@@ -87,8 +86,10 @@ class PPDRegressor(MultiOutputMixin, Tabular, Arguments):
       mixture_: for a mixture, a DataFrame of the settings and their weights.
     """
 
+    MODEL, FORMAT = PlainModel, storage.REGRESSOR
+
     # scikit-learn's metadata routing sends each row's columns along with the row.
-    __metadata_request__fit = dict.fromkeys(observed.COLUMNS, True)
+    __metadata_request__fit = dict.fromkeys(COLUMNS, True)
     __metadata_request__partial_fit = __metadata_request__fit
     __metadata_request__predict = __metadata_request__score = {"exposure": True}
 
@@ -112,84 +113,50 @@ class PPDRegressor(MultiOutputMixin, Tabular, Arguments):
           exposure: for counts, what each one's rate is multiplied by, [n].
         """
         columns = {"noise_sd": noise_sd, "censored": censored, "exposure": exposure}
-        with all_or_nothing(self):
-            schema = Schema.of(X)
-            data = self._observed(X, y, columns, schema)
-            names = getattr(self, "feature_names_in_", None)
-            features = Features.of(data.x.shape[1], names, schema, self.lonlat)
-            self._fit(data, features, None)
-            self.target_name_ = target_names(y, data.y)
-            names = {k: getattr(v, "name", None) for k, v in columns.items()}
-            self.column_names_ = {k: v for k, v in names.items() if isinstance(v, str)}
+        with self._all_or_nothing():
+            self._fit(self.table_of(X, y, **columns), getattr(self, "model_", None))
         return self
 
-    def _fit(
-        self, data: Observed, features: Features, known: dict[str, Any] | None
-    ) -> None:
-        options = self._options_for(data.x.shape, data.is_censored, features.schema)
-        if known is None:
-            self._warn_if_ignored()
-        is_warm = self.warm_start and hasattr(self, "fitted_")
-        earlier = self.fitted_.hyperparameters if is_warm else None
-        fitted = fit_table(data, features, options, known, earlier)
-        self._keep(fitted, data, features)
-        # With neighbours, each row would cost as much as a query.
-        if known is None and options.likelihood.weight and not options.neighbors:
-            sensitivity.warn_if_clustered(fitted, data)
-        self._fitted_with = observed.arguments_of(self)
-        self.n_fitted_rows_, ratios = len(data.y), fitted.units.ratios
+    def _fit(self, table: Table, earlier: PlainModel | None = None) -> None:
+        super()._fit(table, earlier if self.warm_start else None)
 
-        def shown(name: str, value: Any) -> Any:
-            if role_of(name) in ("amplitude", "noise"):
-                value = ratios * np.ravel(value)[0]
-            is_vector = "lengthscale" in name or np.size(value) > 1
-            return np.array(value) if is_vector else np.ravel(value).item()
+    def _keep(self, model: PlainModel) -> None:
+        solver, shown = model.solver, model.shown
+        super()._keep(model)
+        self.construction_, self.precision_ = solver.method.name, solver.job.dtype.name
+        self.mixture_, self.prior_mean_ = model.mixture_table(), model.prior_mean
+        self.hyperparameters_ = own = {k: shown(k, v) for k, v in model.values.items()}
+        self.lengthscale_: Any = own.get("lengthscale")
+        self.noise_: Any = own.get("noise")
+        total = shown("amplitude", model.gps[0].amplitude * model.units.y_scale)
+        self.amplitude_ = own.get("amplitude", total)
+        if checkpoint := solver.method.model:  # A file holds the model, and no path.
+            self._arguments["checkpoint"] = checkpoint
 
-        self.hyperparameters_: dict[str, Any] = {
-            name: shown(name, value) for name, value in fitted.hyperparameters.items()
-        }
-        self.lengthscale_: Any = self.hyperparameters_.get("lengthscale")
-        total = shown("amplitude", fitted.gps[0].amplitude * fitted.units.y_scale)
-        self.amplitude_ = self.hyperparameters_.get("amplitude", total)
-        self.noise_: Any = self.hyperparameters_.get("noise")
+    def _extend(self, table: Table) -> None:
+        fitted_with = PPDRegressor(**self._arguments)
+        spec = fitted_with.set_params(neighbors=self.neighbors_).spec_for(table)
+        self._keep(self.model_.extended(spec, table))
 
-    def _warn_if_ignored(self) -> None:
-        if self.exact and self.depth != "auto":
-            warn("the closed form has no layers, so depth is ignored; leave one out")
+    def _stored(self) -> tuple[Table, storage.Entries]:
+        model, table = self.model_, self.model_.table
+        names = {"target_name": table.target_name, "column_names": table.column_names}
+        return table, names | {"fitted": model.values, "fitted_rows": model.fitted_rows}
 
-    def _options_for(
-        self,
-        shape: Any,
-        is_censored: bool,
-        schema: Schema,
-        neighbors_so_far: int | None = None,
-    ) -> Options:
-        limits.check_table(*shape)
-        options = self._options(shape[0], is_censored, bool(schema.levels))
-        if options.neighbors and not (self.neighbors or neighbors_so_far):
-            warn(
-                f"{shape[0]:,} rows are too many for attention over all pairs, so "
-                f"each query attends to its {options.neighbors} nearest, and no answer "
-                "is certified; give neighbors to choose their number"
-            )
-        return options
-
-    def _keep(self, fitted: Fitted, data: Observed, features: Features) -> None:
-        """Prepares the solver first, so that a refusal changes nothing."""
-        (construction, dtype), options = fitted.prepared.plan.key, fitted.options
-        if options.model:
-            construction = (
-                options.model.architecture.family.construction or construction
-            )
-        build = construction.build
-        name = constructions.NAMES.get(build) or naming.name_of(build)
-        self.construction_ = "exact" if options.exact else name
-        if options.has_network:
-            self.construction_ = "network"
-        self.precision_, self.mixture_ = dtype.name, fitted.mixture_table()
-        self.fitted_, self.observed_, self.neighbors_ = fitted, data, options.neighbors
-        self.X_train_, self.y_train_ = data.x, data.y
-        self.features_, self.prior_mean_ = features, fitted.prior_mean
+    def _restore(self, table: Table, entries: storage.Entries) -> None:
+        count, n = entries["fitted_rows"], len(table.x)
+        expect(isinstance(count, int) and 0 < count <= n == len(table.y))
+        expect(np.shape(table.target_name) == table.y.shape[1:])
+        expect(np.isfinite(table.x).all())
+        first, values = (
+            table.take(slice(count)),
+            storage.restored_values(entries["fitted"]),
+        )
+        self._keep(PlainModel.read(self.spec_for(first), first, values))
+        if self.depth != entries.get("params", {}).get("depth"):  # `load` changed it.
+            self.model_.spec.method.warn_if_depth_is_ignored()
+        if count < n:
+            self._extend(table)
 
     def partial_fit(
         self,
@@ -207,27 +174,15 @@ class PPDRegressor(MultiOutputMixin, Tabular, Arguments):
           X, y, noise_sd, censored, exposure: the new rows, as for `fit`.
         """
         columns = {"noise_sd": noise_sd, "censored": censored, "exposure": exposure}
-        if not hasattr(self, "fitted_"):
+        if not hasattr(self, "model_"):
             return self.fit(X, y, **columns)
-        X, names = self._in_order(X), np.atleast_1d(self.target_name_).tolist()
-        y = familiar(y)
-        if isinstance(y, pd.DataFrame) and set(names) == set(y.columns):
-            y = y[names]
-        schema = self.features_.schema.extended(X)
-        more = self._observed(X, y, columns, schema, len(self.y_train_))
-        with all_or_nothing(self):
-            self._extend(more, self.features_._replace(schema=schema))
+        with self._all_or_nothing():
+            table = self.model_.table
+            self._extend(table.joined(inputs.table_of(self, X, y, columns, table)))
         return self
 
-    def _extend(self, more: Observed, features: Features) -> None:
-        data = self.observed_.joined(more)
-        options = PPDRegressor(**self._fitted_with)._options_for(
-            data.x.shape, data.is_censored, features.schema, self.neighbors_
-        )
-        self._keep(extend(self.fitted_, data, options), data, features)
-
     @property
-    def posterior_(self) -> in_jax.InUnits:
+    def posterior_(self) -> TablePosterior:
         """A JAX function from features, [q, d], to a `Normal`, in the data's units.
 
         It is a pytree, and works under `jit`, `vmap` and `grad`. It describes the
@@ -236,36 +191,24 @@ class PPDRegressor(MultiOutputMixin, Tabular, Arguments):
         that is not within the tolerance. It gives no bins and no certificate.
         """
         check_is_fitted(self)
-        return in_jax.posterior(self.fitted_, self.X_train_, self.features_)
+        return self.model_.posterior()
 
     @property
     def weights_(self) -> Transformer:
         """The transformer that `posterior_` runs. It works in standard units."""
         check_is_fitted(self)
-        return in_jax.weights(self.fitted_)
+        return self.model_.transformer("weights_")[0]
 
     @property
     def context_(self) -> Context:
         """The rows as `weights_` reads them, for `condition`, `forward` and `trace`."""
         check_is_fitted(self)
-        return in_jax.context(self.fitted_)
+        return self.model_.transformer("context_")[1]
 
     def __dir__(self) -> list[str]:
         """A notebook's display reads all that is listed, and these three cost work."""
         names = set(object.__dir__(self)) - {"posterior_", "weights_", "context_"}
         return [name for name in names if hasattr(self, name)]
-
-    @property
-    def _fitted_options(self) -> Options:
-        return self.fitted_.options
-
-    def _answer(
-        self,
-        queries: NDArray,
-        advance: Callable[[int], Any] = lambda count: None,
-        **columns: NDArray,
-    ) -> Predictive:
-        return self.fitted_.predict(queries, advance, **columns)
 
     def predict_distribution(
         self,
@@ -280,18 +223,11 @@ class PPDRegressor(MultiOutputMixin, Tabular, Arguments):
           noise_sd: the error bar that each new label will have, [q]. By default none.
           exposure: for counts, the exposure of each query, [q]. By default 1.
         """
-        queries = self._queries(X)
-        rows = np.arange(len(queries))
-        observed.check_order(X, noise_sd=noise_sd, exposure=exposure)
-        columns = observed.checked_columns(rows, noise_sd=noise_sd, exposure=exposure)
-        observed.check_use(columns, self.fitted_.options)
-        predictive = self.fitted_.predict(queries, **columns)  # type: ignore[arg-type]
-        warn_of(predictive.doubts())
-        return predictive
+        return self._distribution(X, noise_sd=noise_sd, exposure=exposure)
 
     def _joint(self, X: ArrayLike) -> Joint:
         queries = self._queries(X)
-        joint = self.fitted_.predict_joint(queries)
+        joint = self.model_.predict_joint(queries)
         warn_of(joint.marginals.doubts())
         return joint
 
@@ -320,8 +256,7 @@ class PPDRegressor(MultiOutputMixin, Tabular, Arguments):
             require(exposure is None, "a covariance takes no exposure; leave it out")
             joint = self._joint(X)
             return joint.marginals.mean, joint.covariance
-        predictive = self.predict_distribution(X, exposure=exposure)
-        return (predictive.mean, predictive.sd) if return_std else predictive.mean
+        return self._moments(X, return_std, exposure=exposure)
 
     def score(
         self,
@@ -339,17 +274,20 @@ class PPDRegressor(MultiOutputMixin, Tabular, Arguments):
         """
         check_is_fitted(self)
         require(
-            exposure is not None or "exposure" not in self.observed_.columns,
+            exposure is not None or "exposure" not in self.model_.table.columns,
             "the model was fitted with an exposure; give score one, and in "
             "scikit-learn's cross-validation also call "
             "sklearn.set_config(enable_metadata_routing=True)",
         )
-        observed.check_order(X, y=y, sample_weight=sample_weight)
+        inputs.check_order(X, y=y, sample_weight=sample_weight)
         mean = self.predict(X, exposure=exposure)
         return r2_score(familiar(y), mean, sample_weight=sample_weight)
 
     def sample_y(
-        self, X: ArrayLike, n_samples: int = 1, random_state: Any = 0
+        self,
+        X: ArrayLike,
+        n_samples: int = 1,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> NDArray:
         """Joint draws, [q, n_samples]. With `latent` a column is a surface.
 
@@ -376,8 +314,7 @@ class PPDRegressor(MultiOutputMixin, Tabular, Arguments):
           quantiles: their levels, from 0 to 1.
           exposure: for counts, the exposure of each query, [q]. By default 1.
         """
-        predictive = self.predict_distribution(X, exposure=exposure)
-        return observed.quantiles_of(predictive, quantiles)
+        return self._quantiles(X, quantiles, exposure=exposure)
 
     def discounted_rows(self, below: float = 0.25) -> pd.DataFrame:
         """Under Student-t noise, the rows that the fit treats as outliers.
@@ -390,7 +327,7 @@ class PPDRegressor(MultiOutputMixin, Tabular, Arguments):
           least weight first. The index is y's, or the rows' places.
         """
         check_is_fitted(self)
-        return sensitivity.discounted(self.fitted_, self.observed_, below)
+        return sensitivity.discounted(self.model_.row_weights(), below)
 
     def check_neighbors(self, X: ArrayLike, sample: int = 256) -> pd.DataFrame:
         """How far a sample of these queries' answers move with twice the neighbours.
@@ -404,7 +341,7 @@ class PPDRegressor(MultiOutputMixin, Tabular, Arguments):
           and `sd`, the sd's relative change.
         """
         queries = self._queries(X)
-        return sensitivity.doubled(self.fitted_, queries, sample)
+        return self.model_.doubled(queries, sample)
 
     def exact_twin(self) -> Self:
         """The closed form in float64, with no bins, for the same hyperparameters.
@@ -412,60 +349,16 @@ class PPDRegressor(MultiOutputMixin, Tabular, Arguments):
         With neighbours it is that of each query's own rows.
         """
         check_is_fitted(self)
-        require(
-            self.fitted_.options.has_closed_form,
-            "there is no closed form under this likelihood, or with censored labels; "
-            "`validate` checks such a model",
-        )
-        changes: dict[str, Any] = dict.fromkeys(("bins", "bin_range", "checkpoint"))
-        changes |= {"exact": True, "precision": "float64", "neighbors": self.neighbors_}
-        if self.fitted_.options.model:
-            changes["kernel"] = self.fitted_.options.kernel
-        return self._restore(self._saved(), changes)
-
-    def _saved(self) -> storage.Saved:
-        params = self._fitted_with | {"checkpoint": self.fitted_.options.model}
-        rows = self.features_, self.target_name_, self.column_names_, self.observed_
-        return storage.Saved(
-            params, *rows, self.fitted_.hyperparameters, self.n_fitted_rows_
-        )
-
-    @classmethod
-    def _restore(cls, saved: storage.Saved, changes: dict[str, Any]) -> Self:
-        first, restored = saved.fitted_rows, cls(**saved.params | changes)
-        saved.features.describe(restored)
-        restored._fit(saved.data.take(slice(first)), saved.features, saved.fitted)
-        restored.target_name_ = saved.target_name
-        restored.column_names_ = saved.column_names
-        if first < len(saved.data.y):
-            restored._extend(saved.data.take(slice(first, None)), saved.features)
-        return restored
-
-    def save(self, path: files.PathLike) -> None:
-        """Writes the fitted model, training rows included, as one JSON file.
-
-        Args:
-          path: the file to write.
-        """
-        check_is_fitted(self)
-        storage.write(path, self._saved())
-
-    @classmethod
-    def load(
-        cls, path: files.PathLike, *, allow: naming.Allowed = (), **changes: Any
-    ) -> Self:
-        """Reads what `save` wrote, with no new fit.
-
-        Args:
-          path: the file.
-          allow: as for `load_model`.
-          changes: arguments to replace, among those that no fitted value depends on,
-            such as `bins`, `latent` or `tolerance`.
-        """
-        storage.check_changes(changes, cls().get_params())
-        saved = storage.read(path, allow, changes)
-        with files.damage_reported(path, storage.CURE):
-            restored = cls._restore(saved, changes)
-        if "depth" in changes:
-            restored._warn_if_ignored()
-        return restored
+        model, arguments = self.model_.twin(), dict(self._arguments)
+        if arguments["checkpoint"]:
+            arguments["kernel"] = model.spec.given.terms[0][0].kernel
+        arguments |= dict.fromkeys(("bins", "bin_range", "checkpoint"))
+        arguments |= {
+            "exact": True,
+            "precision": "float64",
+            "neighbors": self.neighbors_,
+        }
+        twin = type(self)(**arguments)
+        twin._arguments = arguments
+        twin._keep(model)
+        return twin

@@ -1,136 +1,219 @@
-"""The file of a fitted estimator: JSON, so that it outlives library versions."""
+"""The files of fitted estimators: JSON, so that they outlive library versions.
+
+docs/formats.md describes each format. An earlier version is brought up to the newest as
+it is read, so an estimator sees only that one.
+"""
 
 import base64
-import dataclasses
+import contextlib
+import hashlib
 import io
-from collections.abc import Collection
+import json
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ppd_icl import likelihoods
-from ppd_icl.errors import expect, require, require_choice
-from ppd_icl.estimators.observed import Observed, checked_columns
-from ppd_icl.estimators.options import Arguments
+from ppd_icl import constructions, likelihoods
+from ppd_icl.errors import expect, require, require_choice, warn
+from ppd_icl.kernels import formula
+from ppd_icl.kernels.formula import Values
 from ppd_icl.support import files, naming
 from ppd_icl.tables.schema import Features
+from ppd_icl.tables.table import Table, checked_columns
 from ppd_icl.training import model_file
 
-FORMAT, FORMAT_VERSION = "ppd-icl regressor", 4
+# An object of JSON, whose entries may be anything.
+Entries = dict[str, Any]
 
-CURE = "fit and save the model again"
-
-# The version that first stored each argument, where that was not the first.
-_SINCE: dict[str, float] = {"warm_start": np.inf}  # No answer depends on it.
-_SINCE |= dict.fromkeys(("likelihood", "df", "neighbors", "period", "anisotropy"), 3)
-
-# The arguments that the fitted values depend on.
+# The plain GP's arguments that its fitted values depend on.
 _FITTED_WITH = {"kernel", "lengthscale", "amplitude", "noise", "prior_mean"}
 _FITTED_WITH |= {"target_transform", "lonlat", "checkpoint", "max_fit_rows"}
 _FITTED_WITH |= {"likelihood", "df", "period", "anisotropy"}
 
 
-class Saved(NamedTuple):
-    params: dict[str, Any]
-    features: Features
-    target_name: str | list[str]
-    column_names: dict[str, str]
-    data: Observed
-    fitted: dict[str, Any]
-    fitted_rows: int
+class Format(NamedTuple):
+    """One kind of file.
+
+    Attributes:
+      name, version: its `format`, and the newest `format_version`.
+      migrate: takes the path and a file's entries, and brings those up to date.
+      fixed: the arguments that `load` cannot change.
+      has_digest: it ends with a digest of all its entries.
+    """
+
+    name: str
+    version: int
+    migrate: Callable[[files.PathLike, Entries], None]
+    fixed: Collection[str] = _FITTED_WITH
+    has_digest: bool = False
 
 
-def check_changes(changes: dict[str, Any], known: Collection[str]) -> None:
-    for name in changes:
-        require_choice("argument", name, known)
-    fixed = sorted(set(changes) & _FITTED_WITH)
-    require(
-        not fixed,
-        f"a saved model has its own {', '.join(fixed)}; leave that out or fit again",
-    )
-
-
-def pack(**arrays: Any) -> str:
-    """NumPy's compressed archive, as text."""
+def pack(**arrays: NDArray) -> str:
+    """Arrays by name as text: NumPy's compressed archive, in base64."""
     buffer = io.BytesIO()
     np.savez_compressed(buffer, allow_pickle=False, **arrays)
     return base64.b64encode(buffer.getvalue()).decode()
 
 
 def unpack(text: str) -> dict[str, NDArray]:
+    """The arrays that `pack` made this text of."""
     return dict(np.load(io.BytesIO(base64.b64decode(text)), allow_pickle=False))
 
 
-def plain(params: dict[str, Any]) -> dict[str, Any]:
-    """Arguments, fit for JSON."""
-
-    def one(name: str, value: Any) -> Any:
-        if isinstance(value, likelihoods.Likelihood):
-            return likelihoods.stored(value)
-        if name == "checkpoint" and value is not None:
-            return model_file.to_dict(value)
-        return naming.stored_name(value, name) if callable(value) else value
-
-    return {name: one(name, value) for name, value in params.items()}
+def restored_values(stored: Entries) -> Values:
+    """Stored hyperparameters as arrays. The model checks which there must be."""
+    values = {k: np.asarray(v, float) for k, v in stored.items() if v is not None}
+    expect(all(np.isfinite(value).all() for value in values.values()))
+    return values
 
 
-def write(path: files.PathLike, saved: Saved) -> None:
-    content = saved._replace(params=plain(saved.params))._asdict()
-    content |= content.pop("features").stored()
-    x, y, columns, names = content.pop("data")
-    numbers = {"numbers": names} if names.dtype.kind == "i" else {}
-    content["rows"] = pack(x=np.asfortranarray(x), y=y, **columns, **numbers)
-    files.write_json(path, FORMAT, FORMAT_VERSION, content)
+def _migrate_regressor(path: files.PathLike, stored: Entries) -> None:
+    version, arguments = stored["format_version"], stored["params"]
+    if version < 2:  # It had no rows but those that it was fitted on.
+        stored["fitted_rows"] = len(stored["y"])
+    if version < 3:
+        stored |= {"rows": pack(x=stored["x"], y=stored["y"]), "column_names": {}}
+        defaults = {"likelihood": "normal", "anisotropy": "axes"}
+        arguments |= dict.fromkeys(("df", "neighbors", "period")) | defaults | arguments
+    expect(version < 3 or "kinds" in stored)
+    expect(stored["target_name"] is not None and "column_names" in stored)
+    arguments.setdefault("warm_start", False)
+    if arguments["checkpoint"] is not None:  # It may name an earlier default.
+        arguments["construction"] = "auto"
 
 
-def admitted(
-    params: dict[str, Any], allow: naming.Allowed, path: files.PathLike, changes: dict
-) -> dict[str, Any]:
-    """Stored arguments, once the functions that they name have been let in."""
-    params = {name: value for name, value in params.items() if name not in changes}
-    with naming.loading(path, allow, params):
-        if (model := params.get("checkpoint")) is not None:
-            params["checkpoint"] = model_file.from_dict(model, allow, path)
-        Arguments(**params)._functions()
-    return params
+def _migrate_classifier(path: files.PathLike, stored: Entries) -> None:
+    expect("kinds" in stored)
+    stored["params"].setdefault("warm_start", False)
 
 
-def restored_values(stored: dict[str, Any]) -> dict[str, NDArray]:
-    """`hyperparameters.check` knows which there must be."""
-    fitted = {k: np.asarray(v, float) for k, v in stored.items() if v is not None}
-    expect(all(np.isfinite(value).all() for value in fitted.values()))
-    return fitted
+def _migrate_adaptive(path: files.PathLike, stored: Entries) -> None:
+    """Version 1 has no digest. Values that no fit gives cast doubt on its rows too."""
+    if stored["format_version"] > 1:
+        expect(stored["digest"] == _digest(stored))
+        return
+    rows, members = unpack(stored["rows"]), stored["members"]
+    expect(
+        {"kinds", "neighbors", "target_name"} <= stored.keys()
+        and "digest" not in stored
+    )
+    expect(all(np.isfinite(a).all() for name, a in rows.items() if name != "x"))
+    expect(len(rows["kept"]) == rows["left_out"].shape[2] <= len(rows["y"]))
+    expect(abs(sum(own["weight"] for own in members) - 1) < 1e-9)
+    for own in members:
+        expect("kind" in own)
+        named = [*own["values"].items(), *own["head"].items()]
+        for name, value in [*named, ("factor", own["factor"])]:
+            expect(np.isfinite(value).all())
+            expect(name in ("bend", "shift") or np.min(value) > 0)
+    stored |= {"rows": pack(x=rows["x"], y=rows["y"]), "fitted": None}
+    warn(
+        f"{path} holds an earlier model, so its {len(rows['y']):,} rows were fitted "
+        "again, and the answers differ; save it again to keep this fit"
+    )
 
 
-def restored_rows(x: Any, y: Any, numbers: Any = None, **columns: Any) -> Observed:
-    x, y = (np.ascontiguousarray(a, float) for a in (x, y))
-    numbers = np.arange(len(y)) if numbers is None else numbers
-    expect(x.ndim == 2 and len(x) == len(y) == len(numbers))
-    expect(np.isfinite(x).all() and np.isfinite(y).all())
-    return Observed(x, y, checked_columns(numbers, **columns), numbers)
+REGRESSOR = Format("ppd-icl regressor", 4, _migrate_regressor)
+CLASSIFIER = Format("ppd-icl classifier", 2, _migrate_classifier)
+ADAPTIVE = Format(
+    "ppd-icl adaptive regressor",
+    2,
+    _migrate_adaptive,
+    ("neighbors", "random_state"),
+    True,
+)
 
 
-def read(path: files.PathLike, allow: naming.Allowed, changes: dict) -> Saved:
-    """Without the arguments that `changes` replaces."""
-    stored = files.read_json(path, FORMAT, FORMAT_VERSION)
-    with files.damage_reported(path, CURE):
-        version, params = stored["format_version"], stored["params"]
-        names = (field.name for field in dataclasses.fields(Arguments))
-        expect(all(k in params for k in names if _SINCE.get(k, 1) <= version))
-        expect(version < 3 or {"kinds", "column_names"} <= stored.keys())
-        rows = unpack(stored["rows"]) if version > 2 else {k: stored[k] for k in "xy"}
-        data, target = restored_rows(**rows), stored["target_name"]
-        # Version 1 had no rows but those that it was fitted on.
-        first = stored["fitted_rows"] if version > 1 else len(data.y)
-        expect(isinstance(first, int) and 0 < first <= len(data.y))
-        expect(np.shape(target) == data.y.shape[1:] and target is not None)
-        return Saved(
-            admitted(params, allow, path, changes),
-            Features.restored(stored, data.x.shape[1]),
-            target,
-            dict(stored.get("column_names", {})),
-            data,
-            restored_values(stored["fitted"]),
-            first,
-        )
+def _digest(entries: Entries) -> str:
+    outer = "format", "format_version", "digest"
+    inner = {name: value for name, value in entries.items() if name not in outer}
+    # Through JSON first, so that it is the same when it is read back.
+    inner = json.loads(json.dumps(inner, default=lambda a: a.tolist()))
+    return hashlib.sha256(json.dumps(inner, sort_keys=True).encode()).hexdigest()
+
+
+def _plain(name: str, value: object) -> object:
+    """An estimator's argument, fit for JSON."""
+    if isinstance(value, likelihoods.Likelihood):
+        return likelihoods.stored(value)
+    if name == "checkpoint" and value is not None:
+        return model_file.to_dict(value)  # type: ignore[arg-type]
+    if isinstance(value, np.random.RandomState):  # The seed that it gave is stored.
+        return None
+    return naming.stored_name(value, name) if callable(value) else value
+
+
+def write(
+    path: files.PathLike, kind: Format, arguments: Entries, table: Table, own: Entries
+) -> None:
+    """Writes an estimator's file: its arguments, its table, and its `own` entries."""
+    # A column of features is compressed better than a row.
+    rows = {"x": np.asfortranarray(table.x), "y": table.y, **table.columns}
+    if table.rows.dtype.kind == "i" and (table.rows != range(len(table.x))).any():
+        rows["numbers"] = table.rows
+    entries: Entries = {
+        "params": {name: _plain(name, v) for name, v in arguments.items()}
+    }
+    entries |= table.features.stored() | own | {"rows": pack(**rows)}
+    entries |= {"digest": _digest(entries)} if kind.has_digest else {}
+    files.write_json(path, kind.name, kind.version, entries)
+
+
+def _admitted(
+    arguments: Entries, allow: naming.Allowed, path: files.PathLike
+) -> Entries:
+    """Stored arguments, once all the functions that they name have been let in."""
+    with naming.loading(path, allow, arguments):
+        if (model := arguments.get("checkpoint")) is not None:
+            arguments["checkpoint"] = model_file.from_dict(model, allow, path)
+        likelihoods.get(arguments.get("likelihood", "normal"))
+        formula.parse(arguments.get("kernel", "rbf"))
+        if naming.is_name(construction := arguments.get("construction", "auto")):
+            constructions.get(construction)
+    return arguments
+
+
+def _table(stored: Entries) -> Table:
+    columns = unpack(stored["rows"])
+    x, y = (np.ascontiguousarray(columns.pop(name), float) for name in "xy")
+    rows = columns.pop("numbers", np.arange(len(x)))
+    expect(x.ndim == 2 and len(x) == len(rows))
+    expect(not np.isinf(x).any() and np.isfinite(y).all())
+    features = Features.restored(stored, x.shape[1])
+    names = stored.get("target_name", "y"), dict(stored.get("column_names", {}))
+    return Table(x, y, rows, features, checked_columns(rows, **columns), *names)
+
+
+@contextlib.contextmanager
+def opened(
+    path: files.PathLike,
+    kind: Format,
+    names: Collection[str],
+    allow: naming.Allowed,
+    changes: Entries,
+) -> Iterator[tuple[Entries, Table, Entries]]:
+    """Yields a file's arguments, its table, and all its entries.
+
+    Inside, a failure to make sense of them is reported as damage to the file.
+
+    Args:
+      names: of the estimator's arguments.
+      allow: the outside code that the arguments may name.
+      changes: arguments to replace.
+    """
+    for name in changes:
+        require_choice("argument", name, names)
+    fixed = sorted(changes.keys() & set(kind.fixed))
+    require(
+        not fixed,
+        f"a saved model has its own {', '.join(fixed)}; leave that out or fit again",
+    )
+    stored = files.read_json(path, kind.name, kind.version)
+    with files.damage_reported(path, "fit and save the model again"):
+        kind.migrate(path, stored)
+        kept = {name: v for name, v in stored["params"].items() if name not in changes}
+        arguments = _admitted(kept, allow, path) | changes
+        expect(stored["params"].keys() == set(names))
+        yield arguments, _table(stored), stored

@@ -28,7 +28,7 @@ class Ablated(AdaptiveRegressor):
     attention: bool = True
     without: tuple[str, ...] = ()
 
-    def _spec(self, neighbors: int | None) -> Parts:
+    def _parts(self) -> Parts:
         for name in self.without:
             require_choice("part", name, PARTS)
         parts = PARTS if self.attention else Parts.members
@@ -44,5 +44,4 @@ class Ablated(AdaptiveRegressor):
             averaging=self.averaging,
             spread="spread" in kept,
             discount="discount" in kept,
-            neighbors=neighbors,
         )

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from ppd_icl.errors import PPDWarning, require
 from ppd_icl.estimators.adaptive import AdaptiveRegressor
 from ppd_icl.estimators.regressor import PPDRegressor
-from ppd_icl.estimators.validation import cross_validate
 from ppd_icl.plots.canvas import panels
+from ppd_icl.validation.folds import cross_validate
 
 MODELS = {
     "One plain GP: PPDRegressor()": PPDRegressor,

@@ -8,8 +8,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ppd_icl import datasets
-from ppd_icl.estimators import log
 from ppd_icl.estimators.regressor import PPDRegressor
+from ppd_icl.launch import reports
 from ppd_icl.plots.maps import maps
 from ppd_icl.tables.queries import Grid
 
@@ -33,7 +33,7 @@ def run() -> Demo:
     with warnings.catch_warnings():  # The paper's maps keep the home at $620 a sq ft.
         warnings.filterwarnings("ignore", ".*gross outlier")
         fitted = PPDRegressor(bins=256).fit(X, y)
-    log.describe_fit(fitted)
+    reports.describe(fitted.model_)
     ours, exact = (
         m.predict_distribution(queries) for m in (fitted, fitted.exact_twin())
     )

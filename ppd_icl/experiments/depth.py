@@ -20,11 +20,11 @@ from ppd_icl import bounds
 from ppd_icl.constructions import conjugate_gradient, newton_schulz, richardson
 from ppd_icl.distributions import Normal
 from ppd_icl.errors import PPDWarning
-from ppd_icl.estimators.options import NEIGHBORS
 from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.gp import exact, neighbors, priors
 from ppd_icl.kernels import GP
 from ppd_icl.plots.canvas import panels
+from ppd_icl.predictor.model import NEIGHBORS
 from ppd_icl.support import sharding
 from ppd_icl.tasks import Context, Task
 from ppd_icl.transformer import layer

@@ -10,13 +10,14 @@ from sklearn.base import clone
 
 from ppd_icl import datasets
 from ppd_icl.errors import PPDWarning
-from ppd_icl.estimators import scoring, validation
 from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.experiments import demo, jobs
 from ppd_icl.experiments.catalog import Preset
 from ppd_icl.plots.maps import maps
 from ppd_icl.support.files import PathLike
 from ppd_icl.tables.queries import Grid
+from ppd_icl.validation import folds as validation
+from ppd_icl.validation import scoring
 
 Table = tuple[pd.DataFrame, pd.Series]
 

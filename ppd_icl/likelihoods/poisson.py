@@ -62,6 +62,8 @@ class Counts:
     f: Normal
     noise: Any = None
 
+    is_count = True
+
     @property
     def mean(self) -> Array:
         return self.f.mgf(1.0)

@@ -110,6 +110,11 @@ class Tabulated:
     density: Density = struct.field(pytree_node=False)
     labels: Support = struct.field(pytree_node=False)
 
+    @property
+    def is_count(self) -> bool:
+        """Whether the labels are whole numbers."""
+        return self.labels.is_discrete
+
     def _each(self, method: Callable[..., Array], *arguments: Array) -> Array:
         return jax.vmap(method)(self.cells, *arguments)
 

@@ -66,8 +66,8 @@ def condition(
     return Refereed(posterior.without_pattern(read), gain, referee, referee.floor)
 
 
-def rescaled(weights: Transformer, theirs: GP, ours: GP) -> tuple[Transformer, Array]:
-    """Weights that were trained for one GP, for another's features; and the `gain`."""
+def rescaled(weights: Transformer, theirs: GP, ours: GP) -> Transformer:
+    """Weights that were trained for one GP, made to read another's features."""
     stretch = ours.scales.at[: len(theirs.lengthscale)].multiply(theirs.lengthscale)
     more = len(stretch) - len(theirs.lengthscale)  # Error bars bring a feature.
 
@@ -87,4 +87,4 @@ def rescaled(weights: Transformer, theirs: GP, ours: GP) -> tuple[Transformer, A
     weights = jax.tree.map_with_path(stretched, weights)
     if error_bars.has_bars(ours):
         weights = dataclasses.replace(weights, kernel=ours.kernel)
-    return weights, theirs.amplitude / ours.amplitude
+    return weights

@@ -236,7 +236,7 @@ def test_it_is_saved_and_pickled_whole(with_holes, tmp_path):
     for twin in (loaded, pickle.loads(pickle.dumps(with_holes))):
         np.testing.assert_allclose(twin.predict(X, True), with_holes.predict(X, True))
         assert twin.describe() == with_holes.describe()
-    with pytest.raises(InputError, match="takes no neighbors"):
+    with pytest.raises(InputError, match="has its own neighbors"):
         AdaptiveRegressor.load(tmp_path / "model.json", neighbors=3)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import oracle, problem
 
-from ppd_icl import PPDRegressor
+from ppd_icl import PPDRegressor, kernels
 from ppd_icl.experiments.benchmark import certificate, long_double
 from ppd_icl.experiments.benchmark.long_double import Hyperparameters
 
@@ -40,9 +40,7 @@ def judged(setting, x, y, queries, settings=None, **options):
 
 def test_the_oracle_agrees_with_scikit_learn():
     for kernel in ("linear", "rbf", "matern32", "matern52"):
-        gp, context, queries = problem(
-            PPDRegressor(kernel=kernel)._options().kernel, d=1
-        )
+        gp, context, queries = problem(kernels.get(kernel), d=1)
         found = long_double.moments(
             [Hyperparameters(kernel, 0.8, 1.2, 0.5)], context.x, context.y, queries
         )

@@ -20,7 +20,9 @@ def test_queries_keep_their_order_and_precision_in_one_shape(count, rows, dtype)
         shapes.add(chunk.shape)
         return 2 * chunk
 
-    found = runner.map_chunks(double, queries, MESH, done.append, rows < 99)
+    found = runner.run(
+        double, (queries,), rows, MESH, advance=done.append, is_light=rows < 99
+    )
     np.testing.assert_array_equal(found, 2 * queries, strict=True)
     assert len(shapes) == 1 and sum(done) == count
 
@@ -31,7 +33,7 @@ def test_an_error_in_a_chunk_is_raised_and_leaves_no_thread():
 
     before = set(threading.enumerate())
     with pytest.raises(ZeroDivisionError):
-        runner.map_chunks(fail, np.zeros((600, 1), np.float32), MESH)
+        runner.run(fail, (np.zeros((600, 1), np.float32),), 1024, MESH)
     assert set(threading.enumerate()) <= before
 
 

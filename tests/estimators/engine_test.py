@@ -72,7 +72,7 @@ def test_one_number_comes_back_between_reading_the_rows_and_answering(monkeypatc
         watch(name)
     # NumPy reads a CPU's array without asking, so look at what the solver holds too.
     monkeypatch.setattr(posterior, "extend", read)
-    solver = model.fit(CONTEXT.x, CONTEXT.y).fitted_.prepared.reading.solver
+    solver = model.fit(CONTEXT.x, CONTEXT.y).model_.solver.solver
     assert model.precision_ == "float32" and [a.shape for a in fetched] == [()]
     assert all(isinstance(a, jax.Array) for a in jax.tree.leaves(solver))
 

@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 from ppd_icl import InputError, PPDClassifier, PPDRegressor, cross_validate
-from ppd_icl.estimators import scoring, splits
 from ppd_icl.tables import globe
 from ppd_icl.tables.queries import Grid
 from ppd_icl.tables.schema import Features, Schema
+from ppd_icl.validation import scoring, splits
 
 GIVEN = {"lengthscale": 1, "amplitude": 1, "noise": 0.2, "prior_mean": 0, "exact": True}
 X = np.arange(12.0)[:, None] / 2

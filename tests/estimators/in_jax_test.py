@@ -148,7 +148,7 @@ def test_what_cannot_exist_is_refused_by_name(options, name, cause):
 def test_showing_a_model_in_a_notebook_builds_nothing():
     model = fit()
     assert "PPDRegressor" in model._repr_html_() and "noise_" in dir(model)
-    assert not model.fitted_.functions
+    assert not model.model_._posteriors
 
 
 def test_it_follows_appended_rows_and_a_pickle(x64):

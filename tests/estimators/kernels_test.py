@@ -51,7 +51,7 @@ def test_a_trend_and_a_season_are_found_and_carried_on(seasonal):
 
 def test_the_reported_values_are_scikit_learns_kernel(seasonal):
     h = seasonal.hyperparameters_
-    slope = seasonal.fitted_.units.y_scale / h["linear.lengthscale"][0]
+    slope = seasonal.model_.units.y_scale / h["linear.lengthscale"][0]
     own = {k.partition("rbf.")[2]: v for k, v in h.items()}
     cycle = sk.ExpSineSquared(own["smoothness"], own["period"]) * sk.RBF(
         own["lengthscale"]
@@ -188,7 +188,7 @@ def test_a_shallow_solvers_bound_covers_the_estimated_mean():
     mean, covariance = ordinary_kriging(GP, CONTEXT.x, CONTEXT.y, FAR)
     for depth in (6, 10):
         model = PPDRegressor(**GIVEN, prior_mean="estimated", depth=depth)
-        found = model.fit(CONTEXT.x, CONTEXT.y).fitted_.predict(FAR)
+        found = model.fit(CONTEXT.x, CONTEXT.y).model_.predict(FAR)
         variance = np.diag(covariance) + 0.25
         assert np.all(abs(found.mean - mean) / variance**0.5 <= found.error)
         assert np.all(abs(found.sd**2 / variance - 1) <= found.error)

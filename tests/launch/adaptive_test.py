@@ -8,7 +8,7 @@ import pytest
 from support import ROOT
 
 import ppd_icl
-from ppd_icl.estimators import picture
+from ppd_icl.launch import picture
 
 DATA = "--data=shops.csv --target=sales"
 
@@ -41,7 +41,7 @@ def test_every_row_with_a_label_is_used_and_every_query_answered(command, shops)
     assert np.median(abs(found["mean"] - shops.sales).dropna()) < 0.15
     assert command(f"{asked} --model=m.json")[1] == out
 
-    sweeps = picture._sweeps(ppd_icl.AdaptiveRegressor.load("m.json"))
+    sweeps = picture._sweeps(ppd_icl.AdaptiveRegressor.load("m.json").model_)
     slope = np.polyfit(sweeps["size"]["at"], sweeps["size"]["mean"], 1)[0]
     effects = slope, np.ptp(sweeps["kind"]["mean"]), np.ptp(sweeps["idle"]["mean"])
     np.testing.assert_allclose(effects, (2, 3, 0), atol=0.25)

@@ -10,8 +10,9 @@ from scipy import stats
 from support import ROOT, finish, start
 
 from ppd_icl import PPDRegressor
-from ppd_icl.estimators import reports
-from ppd_icl.estimators.prepared import Prepared
+from ppd_icl.launch import reports
+from ppd_icl.predictor import model as table_model
+from ppd_icl.predictor.plain.solving import TableSolver
 from ppd_icl.tables.queries import Grid
 
 GIVEN = "--lengthscale=1 --amplitude=1 --noise=0.2 --prior_mean=0"
@@ -153,7 +154,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(refused, flags, cause):
 
 @pytest.mark.parametrize("output", ["", "--output=o.csv"])
 def test_a_late_bad_cell_leaves_nothing_half_written(refused, monkeypatch, output):
-    monkeypatch.setattr(reports, "BATCH", 2)
+    monkeypatch.setattr(table_model, "BATCH", 2)
     Path("q.csv").write_text("x\n1\n2\n3\nfour\n")
     Path("o.csv").write_text("old")
     assert "row 5, column 'x'" in refused(f"{BASE} --queries=q.csv {output}")
@@ -164,19 +165,19 @@ def test_a_late_bad_cell_leaves_nothing_half_written(refused, monkeypatch, outpu
 def test_a_million_queries_stream_in_bounded_batches(monkeypatch):
     x = pd.DataFrame({"x": np.linspace(0, 1, 100)})
     fitted = PPDRegressor(lengthscale=1, amplitude=1, noise=0.2, exact=True).fit(x, x.x)
-    solved, written, answer = [], [], Prepared.answer
+    solved, written, answer = [], [], TableSolver.solve
 
     def watched(self, queries, advance):
         assert sum(solved) == sum(written)  # Nothing waits in memory.
         solved.append(len(queries))
         return answer(self, queries, advance)
 
-    monkeypatch.setattr(Prepared, "answer", watched)
+    monkeypatch.setattr(TableSolver, "solve", watched)
     monkeypatch.setattr(
         reports.writing, "append", lambda rows, *_: written.append(len(rows))
     )
-    reports.write_predictions(fitted, Grid(x, 10**6), reports.Request("o.csv"))
-    assert sum(written) == 10**6 and max(solved) == reports.BATCH
+    reports.write_predictions(fitted.model_, Grid(x, 10**6), reports.Request("o.csv"))
+    assert sum(written) == 10**6 and max(solved) == table_model.BATCH
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -10,9 +10,9 @@ import pytest
 from scipy import integrate, special, stats
 
 from ppd_icl import InputError, Likelihood, Normal, Predictive, likelihoods
-from ppd_icl.estimators.answers import averaged
 from ppd_icl.likelihoods import quadrature, survey
 from ppd_icl.likelihoods.record import Observation
+from ppd_icl.predictor.plain.answers import averaged
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -109,7 +109,7 @@ def _growth() -> list[Measurement]:
         events.clear()
         began = time.perf_counter()
         model.partial_fit(x[start:stop], y[start:stop]).predict(queries[:100], True)
-        sizes.add(model.fitted_.prepared.plan.size)
+        sizes.add(model.model_.solver.job.x.shape[0])
         compiled = any("compile" in event for event in events)
         rounds.append(
             (time.perf_counter() - began, compiled, psutil.Process().memory_info().rss)

@@ -135,9 +135,7 @@ def _mauna_loa() -> Iterator[Measurement]:
         work = f"Mauna Loa, {form}, period {'given' if period else 'fitted'}"
         ours = PPDRegressor(kernel=form, period=period).fit(X[is_past], y[is_past])
         with sharding.float64_on_host():
-            evidence = exact.log_marginal_likelihood(
-                *ours.fitted_.gps, ours.fitted_.rows
-            )
+            evidence = exact.log_marginal_likelihood(*ours.model_.gps, ours.model_.rows)
         yield work, "period", ours.hyperparameters_["periodic*rbf.period"], "days"
         yield work, "log marginal likelihood", float(evidence), "nats"
         answer = ours.predict(X[~is_past], return_std=True)

@@ -18,10 +18,10 @@ from sklearn.neighbors import KNeighborsRegressor
 
 from ppd_icl import datasets
 from ppd_icl.errors import require
-from ppd_icl.estimators import reports
 from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.experiments.benchmark import peers, timing
 from ppd_icl.experiments.benchmark.timing import Measurement
+from ppd_icl.launch import reports
 from ppd_icl.tables.observations import read_training
 from ppd_icl.tables.queries import QueryFile
 
@@ -137,7 +137,9 @@ def _file_to_file(data: Path, queries: Path, output: Path) -> tuple[float, float
     def work() -> None:
         fitted = PPDRegressor(neighbors=64).fit(*read_training(data, "y"))
         request = reports.Request(output=output)
-        reports.write_predictions(fitted, QueryFile(queries, ["a", "b"]), request)
+        reports.write_predictions(
+            fitted.model_, QueryFile(queries, ["a", "b"]), request
+        )
 
     return timing.once(work)[0], timing.peak_mib()
 

@@ -48,7 +48,7 @@ def gpytorch(gp: GP, x: NDArray, y: NDArray, queries: NDArray) -> Job:
         for a in (x / gp.lengthscale, y, queries / gp.lengthscale)
     )
 
-    class Model(peer.models.ExactGP):
+    class PeerGP(peer.models.ExactGP):
         def __init__(self) -> None:
             super().__init__(inputs, labels, peer.likelihoods.GaussianLikelihood())
             self.kernel = peer.kernels.ScaleKernel(peer.kernels.RBFKernel())
@@ -62,7 +62,7 @@ def gpytorch(gp: GP, x: NDArray, y: NDArray, queries: NDArray) -> Job:
             )
 
     def predict() -> tuple[Any, Any]:
-        model = Model().eval()
+        model = PeerGP().eval()
         exactly = peer.settings.max_cholesky_size(len(labels))
         with torch.no_grad(), exactly, peer.settings.fast_pred_var():
             parts = [model.likelihood(model(chunk)) for chunk in points.split(1000)]

@@ -19,7 +19,7 @@ from ppd_icl.experiments import demo
 from ppd_icl.experiments.benchmark import cache, handwritten, peers, timing
 from ppd_icl.experiments.benchmark.timing import Measurement
 from ppd_icl.gp import exact
-from ppd_icl.predictor.runner import map_chunks
+from ppd_icl.predictor import runner
 from ppd_icl.support import sharding
 from ppd_icl.tasks import Context
 from ppd_icl.transformer.posterior import condition
@@ -36,7 +36,7 @@ def _gap(answer: Any, truth: Any) -> float:
 
 
 def _against_peers(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Measurement]:
-    table, units = fitted.fitted_, fitted.fitted_.units
+    table, units = fitted.model_, fitted.model_.units
     problem = (
         table.gps[0],
         table.rows.x,
@@ -78,7 +78,7 @@ def _against_peers(fitted: PPDRegressor, grid: pd.DataFrame) -> Iterator[Measure
 def _against_handwritten(
     fitted: PPDRegressor, grid: pd.DataFrame
 ) -> Iterator[Measurement]:
-    table = fitted.fitted_
+    table = fitted.model_
     gp, context = jax.device_put((table.gps[0], Context(table.rows.x, table.rows.y)))
     weights = constructions.conjugate_gradient(gp, _DEPTH)
     posterior, system = condition(weights, context), exact.system(gp, context)
@@ -89,9 +89,9 @@ def _against_handwritten(
         ),
     }
     queries = table.units.features(grid.to_numpy()).astype(np.float32)
-    inputs = queries, sharding.mesh(jax.local_devices())
+    inputs = (queries,), len(context.y), sharding.mesh(jax.local_devices())
     timed = timing.interleaved(
-        {k: functools.partial(map_chunks, f, *inputs) for k, f in solvers.items()}
+        {k: functools.partial(runner.run, f, *inputs) for k, f in solvers.items()}
     )
     work = f"fast evaluator, L = {_DEPTH}"
     ours, plain = timed.values()

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ppd_icl.estimators import reports
-from ppd_icl.estimators.prepared import Prepared, solve_chunk
 from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.experiments.benchmark import cache, timing
 from ppd_icl.experiments.benchmark.timing import Measurement
+from ppd_icl.launch import reports
+from ppd_icl.predictor.plain.solving import TableSolver, solve_chunk
 from ppd_icl.tables.queries import Grid
 from ppd_icl.transformer.forward import SLOTS
 
@@ -25,9 +25,9 @@ def _fitted(n: int, construction: str = "conjugate_gradient") -> PPDRegressor:
     return PPDRegressor(construction=construction, **given).fit(X, y)
 
 
-def _chunk_mib(prepared: Prepared, queries: NDArray) -> float:
+def _chunk_mib(solver: TableSolver, queries: NDArray) -> float:
     """What the compiler sets aside for one chunk's channels."""
-    inputs = prepared.plan.mesh, False, prepared.reading.solver, (queries,)
+    inputs = solver.job.mesh, False, solver.solver, queries
     compiled: Any = solve_chunk.lower(*inputs).compile()
     return compiled.memory_analysis().temp_size_in_bytes / 2**20
 
@@ -35,9 +35,9 @@ def _chunk_mib(prepared: Prepared, queries: NDArray) -> float:
 def _rows(n: int) -> list[Measurement]:
     small = _fitted(300)
     small.predict(small.training_table()[0])  # The runtime's own memory.
-    before, table = timing.peak_mib(), _fitted(n).fitted_
-    queries = (table.rows.x[:SLOTS] + 0.01).astype(table.prepared.plan.dtype)
-    chunk = {"chunk": lambda: table.prepared.answer(queries)}
+    before, table = timing.peak_mib(), _fitted(n).model_
+    queries = (table.rows.x[:SLOTS] + 0.01).astype(table.solver.job.dtype)
+    chunk = {"chunk": lambda: table.solver.solve(queries)}
     seconds, _, found = timing.interleaved(chunk, 1 if n > 5000 else 5)["chunk"]
     work = f"conjugate_gradient, n = {n:,}"
     products = (int(found.depth.max()) - 1) * SLOTS * n**2
@@ -45,7 +45,7 @@ def _rows(n: int) -> list[Measurement]:
         (work, "time a layer, query and n²", seconds / products * 1e12, "ps"),
         (work, "extra peak memory", timing.peak_mib() - before, "MiB"),
         (work, "one float32 n × n matrix", 4 * n**2 / 2**20, "MiB"),
-        (work, "one chunk", _chunk_mib(table.prepared, queries), "MiB"),
+        (work, "one chunk", _chunk_mib(table.solver, queries), "MiB"),
     ]
 
 
@@ -72,9 +72,9 @@ def _default(n: int) -> list[Measurement]:
 def _queries(side: int) -> tuple[float, float]:
     fitted, request = _fitted(100, "auto"), reports.Request(output=os.devnull)
     X = fitted.training_table()[0]
-    reports.write_predictions(fitted, Grid(X, 100), request)
+    reports.write_predictions(fitted.model_, Grid(X, 100), request)
     seconds, _ = timing.once(
-        lambda: reports.write_predictions(fitted, Grid(X, side), request)
+        lambda: reports.write_predictions(fitted.model_, Grid(X, side), request)
     )
     return seconds, timing.peak_mib()
 

@@ -54,7 +54,7 @@ def _from_the_prior(_: str, name: str, index: int) -> Split:
 
 
 def _times(split: Split) -> dict[str, float]:
-    models = {"adaptive": AdaptiveRegressor(), "plain": PPDRegressor()}
+    models: dict[str, Any] = {"adaptive": AdaptiveRegressor(), "plain": PPDRegressor()}
     fits = {k: functools.partial(v.fit, *split[:2]) for k, v in models.items()}
     if len(split.y) > 4096:  # Once, since compilation is a smaller part of it.
         found = {f"{name}, cold": once(fit)[0] for name, fit in fits.items()}

@@ -1,9 +1,9 @@
-"""The model for any table: Gaussian process members, a spread, and heads over bins.
+"""The adaptive model: Gaussian process members, a spread, and heads over bins.
 
 It is four calls:
 
-    encoder = Encoder(x, y, categories, seed)    columns to tokens, labels to bins
-    model = fit(Parts(), encoder.rows, seed)      a pytree; its `params` can be stored
-    model = read(model.params, encoder.rows)     the same model, from those
-    model(encoder.queries(x))                    a distribution for each query
+    encoder = Encoder(x, y, categories, seed)      columns to tokens, labels to bins
+    ensemble = fit(Parts(), encoder.rows, seed)    a pytree; its `params` can be stored
+    ensemble = read(params, encoder.rows)          the same pytree, from those
+    ensemble(encoder.queries(x))                   a distribution for each query
 """

@@ -230,12 +230,6 @@ class Encoder:
         found = {"keys": keys[counts == 1], "copied": y[first[counts == 1]]}
         return dataclasses.replace(self._plain, chance=np.float64(chance), **found)
 
-    def completed(self) -> NDArray:
-        """The table's features, with each missing number at its column's mean."""
-        means = np.full(self.x.shape[1], np.nan)
-        means[list(self._plain.numbers)] = self._plain.centre
-        return np.where(np.isnan(self.x), means[None], self.x)
-
     def has_holes(self, x: NDArray) -> NDArray:
         """Whether each of the rows x lacks a number."""
         return np.isnan(x[:, list(self._plain.numbers)]).any(1)

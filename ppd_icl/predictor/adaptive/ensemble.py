@@ -6,13 +6,21 @@ from typing import Any
 import jax
 import numpy as np
 from flax import struct
+from numpy.typing import NDArray
 
 from ppd_icl.predictor.adaptive import members, merge, spread
 from ppd_icl.predictor.adaptive.encoder import Queries, Rows
 from ppd_icl.predictor.adaptive.heads import Heads, Summary
 from ppd_icl.predictor.adaptive.histogram import Histogram
 from ppd_icl.predictor.adaptive.labels import COARSE_BINS, Scale
-from ppd_icl.predictor.adaptive.members import EXTRA, Member, Moments, Setting
+from ppd_icl.predictor.adaptive.members import (
+    EXTRA,
+    KINDS,
+    Member,
+    Moments,
+    Setting,
+    Values,
+)
 from ppd_icl.predictor.adaptive.merge import Limits, Placed
 from ppd_icl.predictor.adaptive.warp import Warp
 from ppd_icl.support.arrays import Array, beside, namespace, padded
@@ -51,6 +59,33 @@ class Params:
     weights: Any = None
     limits: Limits | None = None
     neighbors: int | None = static(default=None)
+
+    def named(self) -> dict[str, NDArray]:
+        """Each array under its path, such as `members.round.values.noise`."""
+        return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(self)}
+
+    @classmethod
+    def of(cls, arrays: dict[str, NDArray], neighbors: int | None) -> "Params":
+        """The parameters whose arrays `named` gave."""
+        setting = Setting(KINDS["product"], Values(*[0] * len(Values._fields)), 0, 0)
+        names = [name for name in KINDS if f"pool.{name}" in arrays]
+        outline = cls(
+            members=dict.fromkeys(names, setting),
+            pool=dict.fromkeys(names, 0),
+            spread=setting if "spread.directions" in arrays else None,
+            factor=0,
+            excess=0,
+            kept=0,
+            left_out=Summary(0, 0, 0, 0),
+            weights=0,
+            limits=Limits(0, 0, 0),
+            neighbors=neighbors,
+        )
+        return jax.tree.map_with_path(lambda path, _: arrays[_name(path)][()], outline)
+
+
+def _name(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def _warp(setting: Setting, scale: Scale) -> Warp:
@@ -143,6 +178,14 @@ class Ensemble:
         summary = summary._replace(sd=(summary.sd**2 + between) ** 0.5)
         placed = Placed(each.mean.T, sd)
         return self._histogram(summary, nothing[:, 0], placed, *queries[1:])
+
+    def counts(self) -> NDArray:
+        """A query's kernel-attention layers, and all its layers.
+
+        The members run side by side. The spread comes after them, and then the heads.
+        """
+        first = next(iter(self.members.values()))
+        return np.sum([own.counts() for own in (first, self.spread) if own], 0) + 1
 
     def left_out(self, summary: Summary, tags: Array) -> Histogram:
         """The distribution of each row of `heads.own`, given the other rows."""

@@ -6,8 +6,6 @@ JAX to be in float64.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -73,7 +71,7 @@ def _directions(rises: NDArray, views: NDArray) -> NDArray:
 
 
 def _members(
-    parts: Parts, rows: Rows, seed: int, advance: Callable[[int], Any]
+    parts: Parts, rows: Rows, seed: int, advance: runner.Advance
 ) -> tuple[dict[str, Setting], NDArray]:
     """Each member's setting, and e^(p/n) for the p values that the rows have set."""
     t, n = rows.scale.unit(rows.labels.y), len(rows.views)
@@ -106,7 +104,7 @@ def _by_neighbors(
     nothing = np.zeros((len(kept), EXTRA))
     x = setting.tokens(rows.views, nothing[:1])
     near = others(x, kept, member.neighbors, setting.gp().kernel)
-    found = runner.map_rows(member, (rows.views[kept], nothing, near), member.neighbors)
+    found = runner.run(member, (rows.views[kept], nothing, near), member.neighbors)
     bars = rows.doubts[kept] @ np.mean(setting.values.bar[:, EXTRA:] ** 2, 0)
     return found._replace(variance=found.variance + bars)
 
@@ -158,7 +156,7 @@ def _stack(parts: Parts, fitted: Ensemble, rows: Rows) -> Ensemble:
     """The model with its heads' weights, and with the labels' limits."""
     kept = fitted.params.kept
     own, tags = fitted.heads.own(len(kept))
-    masses = runner.map_rows(fitted.heads, (own, tags), len(kept))
+    masses = runner.run(fitted.heads, (own, tags), len(kept))
     labels = jax.tree.map(lambda a: a[kept], rows.labels)
     left_out = stacking.LeftOut(rows.scale, fitted.warp, own, labels)
     weights = stacking.head_weights(left_out, masses, parts.heads)
@@ -171,7 +169,7 @@ def fit(
     parts: Parts,
     rows: Rows,
     seed: int,
-    advance: Callable[[int], Any] = lambda count: None,
+    advance: runner.Advance = runner.unwatched,
 ) -> Ensemble:
     """The model of a table, which has read its rows. Its `params` are what was fitted.
 

@@ -25,6 +25,8 @@ class Histogram:
     masses: Any
     step: Any
 
+    runs_in_numpy = True
+
     def _each(self, value: Any) -> Array:
         """One number, or one for each query, as a column."""
         return namespace(self, value).broadcast_to(value, self.step.shape)[:, None]

@@ -1,145 +1,223 @@
-"""A model beside its table: features in the table's own units in, distributions out."""
+"""The adaptive model of a table: an encoder, and an ensemble that has read its rows."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import struct
+import pandas as pd
+from jax import Array
+from jax.tree_util import Partial
 from numpy.typing import NDArray
+from sklearn.utils import check_random_state
 
+from ppd_icl.distributions import Normal
+from ppd_icl.errors import require, warn
 from ppd_icl.fit import maximize
 from ppd_icl.gp.neighbors import Search
-from ppd_icl.predictor import runner
-from ppd_icl.predictor.adaptive import ensemble
-from ppd_icl.predictor.adaptive.encoder import Encoder, Tokenizer
+from ppd_icl.predictor import diagnostics, runner
+from ppd_icl.predictor.adaptive import ensemble, findings
+from ppd_icl.predictor.adaptive.encoder import COLUMNS, Encoder, Queries, Tokenizer
 from ppd_icl.predictor.adaptive.ensemble import Ensemble, Params
 from ppd_icl.predictor.adaptive.fit import Parts, fit
 from ppd_icl.predictor.adaptive.histogram import Histogram
 from ppd_icl.predictor.adaptive.members import EXTRA
+from ppd_icl.predictor.model import NEIGHBORS, Spec, TableModel
+from ppd_icl.predictor.predictive import Predictive, integrated
 from ppd_icl.support import sharding
-from ppd_icl.transformer.weights import static
+from ppd_icl.tables.table import Table
+from ppd_icl.tables.units import is_constant
 
-# Queries are encoded this many at a time.
-BATCH = 4096
+# With more rows than these, each query attends to its neighbours only.
+DENSE_ROWS = 4096
+
+# This model's name among those that `validate` scores.
+NAME = "adaptive"
 
 
-@struct.dataclass(eq=False)
-class TablePosterior:
-    """The model as a JAX function. Call it on features [q, d], for a `Histogram`.
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class AdaptiveSpec(Spec):
+    """What is asked of the adaptive model.
 
     Attributes:
-      width: d, the number of features.
-      dtype: the precision that it works in.
+      parts: its members, its heads and its other steps.
+      random_state: gives the seed of its draws.
     """
 
-    features: Tokenizer
-    model: Ensemble
-    width: int = static()
-    dtype: np.dtype = static()
+    parts: Parts
+    random_state: int | np.random.RandomState | None
 
-    def __call__(self, x: Any) -> Histogram:
-        runner.check_queries(x, self.width, self.dtype)
-        return self._answer(jnp.asarray(x, self.dtype))
-
-    @jax.jit
-    def _answer(self, x: jax.Array) -> Histogram:
-        return self.model(self.features(x))
+    def check_columns(self, columns: dict[str, NDArray]) -> None:
+        words = {"noise_sd": "error bars", "censored": "censored labels"}
+        require(
+            not columns,
+            "the adaptive estimator takes no "
+            f"{' or '.join(words.get(k, k) for k in columns)}; use the plain one",
+        )
 
 
-@dataclasses.dataclass
-class FittedTable:
-    """A table and the parameters that were fitted to it."""
+def _warn_about_labels(table: Table) -> None:
+    y = table.y
+    row = abs(y - np.median(y)).argmax()
+    diagnostics.warn_if_constant(is_flat := is_constant(y))
+    if not is_flat and len(y) >= 10 and np.ptp(y) > 100 * np.ptp(np.delete(y, row)):
+        warn(
+            f"the label {y[row]:g} in row {table.rows[row]} lies over 100 times as far "
+            "out as the others spread, and blurs all answers; correct or remove it"
+        )
 
-    encoder: Encoder
+
+def _encoder(table: Table, seed: int, neighbors: int | None) -> Encoder:
+    """A table with neighbours may have millions of rows, so it gets little padding."""
+    categories = list(table.features.schema.levels)
+    return Encoder(table.x, table.y, categories, seed, 8 if neighbors else COLUMNS)
+
+
+def _from_features(tokenizer: Tokenizer, model: Ensemble, x: Array) -> Histogram:
+    return model(tokenizer(x))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class AdaptiveModel(TableModel):
+    """A few pooled members, a spread, and heads whose values are bins.
+
+    Attributes:
+      spec: its `neighbors` are those in use.
+      seed: of the draws of hyperparameters and of missing cells.
+      params: all that the fit found.
+    """
+
+    spec: AdaptiveSpec
+    seed: int
     params: Params
 
-    @classmethod
-    def of(cls, spec: Parts, encoder: Encoder) -> "FittedTable":
-        """Fits a table, with a progress bar for the user who waits."""
-        if spec.neighbors:  # Without its copies, the table may have too few rows.
-            others = len(encoder.rows.views) - 1
-            spec = dataclasses.replace(spec, neighbors=min(spec.neighbors, others))
-        with maximize.fitting(runner.one_device(), True, len(spec.members) + 1) as bar:
-            fitted = fit(spec, encoder.rows, encoder.seed, bar.update)
-        found = cls(encoder, fitted.params)
-        found.model = fitted
-        return found
+    takes_missing: ClassVar[bool] = True
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds no device arrays; its first query reads the rows again."""
-        return {"encoder": dataclasses.replace(self.encoder), "params": self.params}
+    @classmethod
+    def fit(cls, spec: AdaptiveSpec, table: Table, earlier: Self | None = None) -> Self:
+        n, count = len(table.y), spec.neighbors
+        spec.check_columns(table.columns)
+        require(
+            table.y.ndim == 1,
+            "the adaptive estimator takes one target; fit one for each",
+        )
+        require(n > 1, "one row (1 sample) is too few to fit; add rows")
+        if count is None or count >= n - 1:
+            count = NEIGHBORS if n > DENSE_ROWS else None
+        _warn_about_labels(table)
+        seed = int(check_random_state(spec.random_state).randint(2**31))
+        encoder = _encoder(table, seed, count)
+        if count:
+            diagnostics.warn_if_crowded(table.x, count)
+            # Without its copies, the table may have too few rows.
+            count = min(count, len(encoder.rows.views) - 1)
+        parts = dataclasses.replace(spec.parts, neighbors=count)
+        with maximize.fitting(runner.one_device(), True, len(parts.members) + 1) as bar:
+            found = fit(parts, encoder.rows, seed, bar.update)
+        model = cls.read(spec, table, seed, found.params)
+        vars(model).update(encoder=encoder, ensemble=found)
+        return model
+
+    @classmethod
+    def read(cls, spec: AdaptiveSpec, table: Table, seed: int, params: Params) -> Self:
+        """The model that an earlier `fit` of this table found, with no new search."""
+        spec = dataclasses.replace(spec, neighbors=params.neighbors)
+        return cls(spec, table, seed, params)
 
     @functools.cached_property
-    def model(self) -> Ensemble:
-        """The model, which has read the rows."""
+    def encoder(self) -> Encoder:
+        """Turns the table and its queries into tokens."""
+        return _encoder(self.table, self.seed, self.spec.neighbors)
+
+    @functools.cached_property
+    def ensemble(self) -> Ensemble:
+        """The members and the heads, which have read the rows."""
         with sharding.working(np.float64, runner.one_device()):
             return ensemble.read(self.params, self.encoder.rows)
 
     @functools.cached_property
     def _searches(self) -> dict[str, Search]:
-        views = self.encoder.rows.views
+        views, members = self.encoder.rows.views, self.params.members
         return {
             name: Search(own.tokens(views, np.zeros((1, EXTRA))), own.gp().kernel)
-            for name, own in self.params.members.items()
+            for name, own in (members.items() if self.spec.neighbors else ())
         }
 
-    def _near(self, views: NDArray) -> dict[str, NDArray] | None:
-        """Each member's nearest rows to tokens [q, ways, 3, columns], if it has any."""
-        if not (count := self.params.neighbors):
-            return None
-        flat, nothing = views.reshape(-1, *views.shape[2:]), np.zeros((1, EXTRA))
-        found = {
-            name: self._searches[name](own.tokens(flat, nothing), count)
-            for name, own in self.params.members.items()
-        }
-        return {k: near.reshape(*views.shape[:2], -1) for k, near in found.items()}
+    def _histogram(self, x: NDArray, advance: runner.Advance) -> Histogram:
+        searches, count = self._searches, self.spec.neighbors or 0
 
-    def _batch(self, x: NDArray) -> Histogram:
-        """Queries that lack a number go by themselves, since each takes many ways."""
-        has_holes, parts = self.encoder.has_holes(x), []
-        for own in filter(len, (x[~has_holes], x[has_holes])):
-            queries = self.encoder.queries(own)
-            given = queries, self._near(queries.views)
-            parts.append(runner.map_rows(self.model, given, len(self.params.kept)))
+        def prepare(x: NDArray) -> tuple[Queries, dict[str, NDArray] | None]:
+            """A chunk's tokens; and by member, the rows nearest to each way."""
+            queries, near = self.encoder.queries(x), {}
+            views = queries.views.reshape(-1, *queries.views.shape[2:])
+            for name, search in searches.items():
+                tokens = self.params.members[name].tokens(views, np.zeros((1, EXTRA)))
+                near[name] = search(tokens, count).reshape(len(x), -1, count)
+            return queries, near or None
+
+        # Queries that lack a number go by themselves, since each takes many ways.
+        has_holes, rows = self.encoder.has_holes(x), len(self.params.kept)
+        parts = [
+            runner.run(self.ensemble, (own,), rows, prepare=prepare, advance=advance)
+            for own in filter(len, (x[~has_holes], x[has_holes]))
+        ]
         order = np.argsort(np.argsort(has_holes, kind="stable"))
         return jax.tree.map(lambda *a: np.concatenate(a)[order], *parts)
 
+    def _edges(self) -> NDArray | None:
+        """The bins' edges: by default the labels' range, and as much on each side."""
+        target, scale = self.spec.target, self.encoder.rows.scale
+        if not target.bins:
+            return None
+        low, high = scale.low - scale.span, scale.low + 2 * scale.span
+        if self.table.y.min() >= 0:  # A bin lacks its lower edge, and must hold a 0.
+            low = max(low, -1e-9 * scale.span * (scale.low == 0))
+        low, high = (low, high) if target.bin_range is None else target.bin_range
+        return np.linspace(low, high, target.bins + 1)
+
+    def _predictive(self, found: Histogram) -> Predictive:
+        answered, counts = np.isfinite(found.mean), self.ensemble.counts()
+        depth, layers = (np.full(len(answered), count) for count in counts)
+        binned = integrated(found, self._edges())
+        return Predictive.unbounded(found, False, answered, depth, layers, True, binned)
+
     def predict(
-        self, x: NDArray, advance: Callable[[int], Any] = lambda count: None
-    ) -> Histogram:
-        """The distribution at features [q, d], in which cells may be missing.
+        self, x: NDArray, advance: runner.Advance = runner.unwatched, **columns: NDArray
+    ) -> Predictive:
+        return self._predictive(self._histogram(x, advance))
 
-        Args:
-          advance: is told how many more queries are done.
-        """
-        parts = []
-        for batch in np.split(x, range(BATCH, len(x), BATCH)):
-            parts.append(self._batch(batch))
-            advance(len(batch))
-        return jax.tree.map(lambda *a: np.concatenate(a), *parts)
-
-    def left_out(self) -> tuple[Histogram, NDArray]:
-        """The distributions of the rows that are kept, each given the others; and y."""
+    def _left_out(self) -> tuple[Histogram, NDArray]:
+        """The distribution of each kept row, given the others; and its label."""
         y = self.encoder.rows.labels.y[self.params.kept]
-        own = self.model.heads.own(len(y))
-        return runner.map_rows(self.model.left_out, own, len(y)), y
+        rows = self.ensemble.heads.own(len(y))
+        return runner.run(self.ensemble.left_out, rows, len(y)), y
 
-    def counts(self) -> tuple[int, int]:
-        """A query's kernel-attention layers, and all its layers.
+    @functools.cached_property
+    def findings(self) -> findings.Findings:
+        """The members' weights, and how the rows fare when each is left out."""
+        return findings.of(self.ensemble, *self._left_out())
 
-        The members run side by side. The spread comes after them, and then the heads.
-        """
-        first = next(iter(self.model.members.values()))
-        each = [member.counts() for member in (first, self.model.spread) if member]
-        return tuple(np.sum(each, 0) + 1)
+    def describe(self) -> list[str]:
+        return findings.in_words(self.findings, self.ensemble, self.encoder)
 
-    def posterior(self, dtype: np.dtype) -> TablePosterior:
-        """The model as a JAX function in this precision."""
-        features, own = sharding.cast((self.encoder.features, self.model), dtype)
-        return jax.device_put(
-            TablePosterior(features, own, self.encoder.x.shape[1], dtype)
-        )
+    def held_out(self) -> tuple[pd.DataFrame, str]:
+        found, y = self._left_out()
+        summary = self._predictive(found).summary()
+        return summary.assign(observed=y), "each row left out in turn"
+
+    def scored(self) -> dict[str, TableModel]:
+        return {NAME: self}
+
+    @property
+    def _size_of_an_answer(self) -> int:
+        return max(super()._size_of_an_answer, 1024)  # About what a `Histogram` holds.
+
+    def _function(self, dtype: np.dtype) -> tuple[Callable[[Array], Histogram], bool]:
+        parts = sharding.cast((self.encoder.features, self.ensemble), dtype)
+        return Partial(_from_features, *jax.device_put(parts)), True
+
+    def _moments(self, x: NDArray) -> Normal:
+        found = self._histogram(x, runner.unwatched)
+        return Normal(found.mean, found.variance)

@@ -1,17 +1,18 @@
 """Several queries together: their covariance, and draws of all of them at once."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils import check_random_state
 
 from ppd_icl.errors import DivergenceError, require
-from ppd_icl.estimators.predictive import Predictive
+from ppd_icl.predictor.predictive import Predictive
 from ppd_icl.support import limits
 
 
-def check_draws(count: Any) -> None:
+def check_draws(count: object) -> None:
+    """Refuses a number of joint draws that is no whole number within the limit."""
     require(
         isinstance(count, int | np.integer) and 1 <= count <= limits.MAX_DRAWS,
         f"cannot make {count} draws; ask for 1 to {limits.MAX_DRAWS:,}",
@@ -19,9 +20,11 @@ def check_draws(count: Any) -> None:
 
 
 class Joint(NamedTuple):
-    """`inner` is the covariance of y, or of log y; NaN where there is no answer.
+    """The distribution of q queries together.
 
-    It is [q, q], or [q, q, k] for k targets, which are independent.
+    Attributes:
+      inner: the covariance of y, or of log y; NaN where there is no answer. It is
+        [q, q], or [q, q, k] for k targets, which are independent.
     """
 
     marginals: Predictive
@@ -30,7 +33,7 @@ class Joint(NamedTuple):
 
     @classmethod
     def of(cls, marginals: Predictive, latent: NDArray, tolerance: float) -> "Joint":
-        """Noise is independent, so only the diagonal differs from f's covariance."""
+        """The labels' joint distribution, from the covariance of f between them."""
         inner, answered = (latent + latent.swapaxes(0, 1)) / 2, marginals.answered
         inner[np.diag_indices(len(inner))] = marginals.distribution.variance
         is_known = answered[:, None] & answered[None]
@@ -38,6 +41,7 @@ class Joint(NamedTuple):
 
     @property
     def covariance(self) -> NDArray:
+        """The covariance of the labels, in their own units."""
         mean = self.marginals.mean
         return (
             mean[:, None] * mean[None] * np.expm1(self.inner)
@@ -45,8 +49,10 @@ class Joint(NamedTuple):
             else self.inner
         )
 
-    def sample(self, count: int, random_state: Any) -> NDArray:
-        """[queries, count], or [queries, targets, count]."""
+    def sample(
+        self, count: int, random_state: int | np.random.RandomState | None
+    ) -> NDArray:
+        """Joint draws, [queries, count], or [queries, targets, count]."""
         check_draws(count)
         if self.inner.ndim > 2:
             state, parts = check_random_state(random_state), self.marginals.by_target()

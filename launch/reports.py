@@ -6,24 +6,22 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import tqdm
 
 from ppd_icl.errors import require, warn
-from ppd_icl.estimators import log, picture, validation
-from ppd_icl.estimators.joint import check_draws
-from ppd_icl.estimators.observed import COLUMNS, Tabular
-from ppd_icl.estimators.predictive import Predictive, warn_of
-from ppd_icl.estimators.regressor import PPDRegressor
-from ppd_icl.likelihoods.supports import SUPPORTS
+from ppd_icl.launch import picture
+from ppd_icl.predictor.joint import check_draws
+from ppd_icl.predictor.model import Spec, TableModel
+from ppd_icl.predictor.predictive import Predictive, warn_of
 from ppd_icl.support import files, limits
 from ppd_icl.tables import globe, writing
 from ppd_icl.tables.queries import Batch, Grid, QueryFile
+from ppd_icl.tables.table import COLUMNS
+from ppd_icl.validation.folds import check_seed
 
-BATCH = 16_384
 MAX_PLOTTED = 1_000_000
 
 logger = logging.getLogger("ppd_icl")
@@ -31,7 +29,7 @@ logger = logging.getLogger("ppd_icl")
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """What to write. An `output` of None is standard output."""
+    """What `predict` is to write. An `output` of None is standard output."""
 
     output: files.PathLike | None = None
     probabilities: files.PathLike | None = None
@@ -48,7 +46,7 @@ class Request:
             "quantiles must lie strictly between 0 and 1; write 5% as 0.05",
         )
         require(np.isfinite(self.exceeds).all(), "exceeds must list finite numbers")
-        validation.check_seed(self.seed)
+        check_seed(self.seed)
         if self.draws is not None:
             check_draws(self.draws)
         if self.plot:
@@ -56,13 +54,13 @@ class Request:
 
             canvas.check_format(self.plot)
 
-    def check(self, estimator: Any, queries: QueryFile | Grid) -> None:
-        """Refuses what cannot be done; it needs no fit."""
+    def check(self, spec: Spec, queries: QueryFile | Grid) -> None:
+        """Refuses what a model of this spec cannot write. It needs no fit."""
         if self.draws:
             limits.check_joint(queries.count())
-            estimator._options().check_joint()
+            spec.check_joint()
         require(
-            estimator.bins or not self.probabilities,
+            spec.target.bins or not self.probabilities,
             "--probabilities needs bins; give --bins",
         )
         require(
@@ -71,16 +69,25 @@ class Request:
         )
 
 
+def describe(model: TableModel) -> None:
+    """Logs the table's size and features, and what the fit found."""
+    table = model.table
+    logger.info(f"{len(table.y):,} rows; features: {', '.join(table.features.names)}")
+    for line in model.describe():
+        logger.info(line)
+
+
 def _label(value: float) -> str:
     return np.format_float_positional(value, trim="-")
 
 
-def _results(predictive: Predictive, fitted: Tabular, request: Request) -> pd.DataFrame:
-    options = fitted._fitted_options
+def _results(
+    predictive: Predictive, model: TableModel, request: Request
+) -> pd.DataFrame:
     columns = {"mean": predictive.mean, "sd": predictive.sd}
-    labels = SUPPORTS["real"] if options.latent else options.likelihood.labels
+    labels = model.spec.target.support
     if labels.is_binary:
-        columns = {f"p_{fitted.target_name_}": predictive.mean} | columns
+        columns = {f"p_{model.table.target_name}": predictive.mean} | columns
     is_discrete = labels.is_discrete or np.all(
         getattr(predictive.distribution, "step", 0)
     )
@@ -90,21 +97,23 @@ def _results(predictive: Predictive, fitted: Tabular, request: Request) -> pd.Da
         columns[f"q{_label(level)}"] = pd.array(values, "Int64") if is_whole else values
     for value in request.exceeds:
         columns[f"p_exceeds_{_label(value)}"] = predictive.exceeds(value)
-    if options.bins:
+    if model.spec.target.bins:
         columns["outside"] = predictive.outside
-    if isinstance(fitted, PPDRegressor) and not options.exact:
-        name = "certified" if options.certifies else "converged"
-        columns[name] = getattr(predictive, name)
+    if model.verdict:
+        columns[model.verdict] = getattr(predictive, model.verdict)
     return pd.DataFrame(columns)
 
 
 def _named_results(
-    predictive: Predictive, draws: Any, fitted: Tabular, request: Request
+    predictive: Predictive,
+    draws: np.ndarray | None,
+    model: TableModel,
+    request: Request,
 ) -> pd.DataFrame:
-    """With any draws. With several targets, each column starts with its target."""
+    """A batch's columns, with any draws. Of several targets, each starts its own."""
     parts, tables = predictive.by_target(), []
-    for j, name in enumerate(np.atleast_1d(fitted.target_name_)):
-        table = _results(parts[j], fitted, request)
+    for j, name in enumerate(np.atleast_1d(model.table.target_name)):
+        table = _results(parts[j], model, request)
         if draws is not None:
             own = pd.DataFrame(draws.reshape(len(draws), len(parts), -1)[:, j])
             table = table.join(own.rename(columns=lambda i: f"draw_{i + 1}"))
@@ -119,22 +128,19 @@ def _probabilities(predictive: Predictive) -> pd.DataFrame:
 
 
 def _answers(
-    fitted: Tabular, queries: QueryFile | Grid, request: Request, progress: bool
-) -> Iterator[tuple[Batch, np.ndarray, Predictive, Any]]:
+    model: TableModel, queries: QueryFile | Grid, request: Request, progress: bool
+) -> Iterator[tuple[Batch, np.ndarray, Predictive, np.ndarray | None]]:
     """Each batch, which of its rows can be answered, their answers, and any draws."""
-    is_plain, lonlat = isinstance(fitted, PPDRegressor), fitted.features_.lonlat
-    whole: Any = getattr(fitted, "fitted_", None)
-    settings = len(whole.gps) * fitted.y_train_[0].size if is_plain else 1
-    size = min(
-        BATCH, max(256, 2**22 // ((fitted._fitted_options.bins or 1) * settings))
-    )
     bar = tqdm.tqdm(
         total=queries.count(), unit="query", delay=0.5, disable=not progress
     )
     with bar:
-        for batch in queries.batches(limits.MAX_JOINT + 1 if request.draws else size):
-            usable = (np.isfinite(batch.x) if is_plain else ~np.isinf(batch.x)).all(1)
-            if lonlat:
+        for batch in queries.batches(
+            limits.MAX_JOINT + 1 if request.draws else model.batch
+        ):
+            usable = ~np.isinf(batch.x).any(1)
+            usable &= model.takes_missing | ~np.isnan(batch.x).any(1)
+            if lonlat := model.table.features.lonlat:
                 usable &= globe.holds(batch.x, lonlat)
             known = {}
             for name, values in batch.known.items():
@@ -144,16 +150,16 @@ def _answers(
                 usable &= is_allowed(values)
                 known[name] = np.where(usable, values, neutral)
             # A row that cannot be answered keeps its place behind a stand-in.
-            x = np.where(usable[:, None], batch.x, fitted.X_train_[0])
+            x = np.where(usable[:, None], batch.x, model.table.x[0])
             if not request.draws:
-                yield batch, usable, fitted._answer(x, bar.update, **known), None
+                yield batch, usable, model.predict(x, bar.update, **known), None
                 continue
             require(
                 not known,
                 "joint draws take no error bars or exposure of the queries; remove "
                 "that column, or leave --draws out",
             )
-            joint = whole.predict_joint(x)
+            joint = model.predict_joint(x)
             draws = joint.sample(request.draws, request.seed)
             yield batch, usable, joint.marginals, draws
 
@@ -163,23 +169,22 @@ def _placed(table: pd.DataFrame, usable: np.ndarray) -> pd.DataFrame:
 
 
 def write_predictions(
-    fitted: Tabular,
+    model: TableModel,
     queries: QueryFile | Grid,
     request: Request,
     progress: bool = False,
 ) -> None:
-    """Memory does not grow with the queries, except for those kept to be plotted."""
-    request.check(fitted, queries)
+    """Answers the queries in batches. Only a plot's memory grows with their number."""
+    request.check(model.spec, queries)
     doubts, depths = collections.Counter[str](), collections.Counter[tuple]()
     plotted, checked, skipped = [], [], 0
-    options, plain = fitted._fitted_options, isinstance(fitted, PPDRegressor) and fitted
-    stride = max(queries.count() // 1024, 1) if plain and fitted.neighbors_ else 0
+    stride = max(queries.count() // 1024, 1)
     with contextlib.ExitStack() as stack:
         paths = [request.output, *filter(None, [request.probabilities])]
         outputs = [stack.enter_context(writing.destination(path)) for path in paths]
-        answers = _answers(fitted, queries, request, progress)
+        answers = _answers(model, queries, request, progress)
         for index, (batch, usable, predictive, draws) in enumerate(answers):
-            tables = [_named_results(predictive, draws, fitted, request)]
+            tables = [_named_results(predictive, draws, model, request)]
             tables += [_probabilities(predictive)] if request.probabilities else []
             for file, table in zip(outputs, tables, strict=True):
                 table = writing.beside(batch.columns, _placed(table, usable))
@@ -190,8 +195,7 @@ def write_predictions(
                 plotted.append(
                     (batch.x, summary.assign(observed=batch.observed, **batch.known))
                 )
-            if stride:
-                checked.append(batch.x[usable][::stride].copy())
+            checked.append(batch.x[usable][::stride].copy())
             doubts += predictive.doubts(usable)
             counts = predictive.depth[usable], predictive.layers[usable]
             depths.update(zip(*counts, strict=True))
@@ -199,23 +203,24 @@ def write_predictions(
         if request.plot:
             xs, summaries = zip(*plotted, strict=True)
             x, summary = np.vstack(xs), pd.concat(summaries, ignore_index=True)
-            picture.plot(fitted, x, summary, queries.shape, request.plot)
+            picture.plot(model, x, summary, queries.shape, request.plot)
 
-    if request.layers and depths and not options.exact:
+    if request.layers and max(depths, default=(0, 0))[1]:
         (low, low_layers), (high, high_layers) = min(depths), max(depths)
         mean = np.average([depth for depth, _ in depths], weights=[*depths.values()])
         logger.info(
             f"depth {low} to {high} kernel-attention layers (mean {mean:.1f}); "
             f"{low_layers} to {high_layers} layers in all"
         )
-    if plain and any(len(each) for each in checked):
-        log.describe_neighbors(plain, np.vstack(checked))
-    if options.approximates and depths:
-        left = doubts["unconverged"] + doubts["diverged"]
-        logger.info(f"the sites {'did not converge' if left else 'converged'}")
+    if depths:
+        has_converged = not (doubts["unconverged"] or doubts["diverged"])
+        for line in model.remarks(np.vstack(checked), has_converged):
+            logger.info(line)
     if skipped:
         warn(
             f"{skipped:,} query rows have a missing or impossible feature, and their "
-            "results are left empty" + "; --adaptive takes missing ones" * bool(plain)
+            "results are left empty"
+            + "; --adaptive takes missing ones"
+            * (not model.takes_missing)
         )
     warn_of(doubts)

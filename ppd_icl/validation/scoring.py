@@ -5,12 +5,10 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import special
 
-from ppd_icl.estimators.predictive import Predictive
 from ppd_icl.evaluation.metrics import LEVELS
 from ppd_icl.likelihoods.supports import SUPPORTS, Support
-
-# The adaptive estimator's name among the models.
-ADAPTIVE = "adaptive"
+from ppd_icl.predictor.adaptive.model import NAME as ADAPTIVE
+from ppd_icl.predictor.predictive import Predictive
 
 
 def pointwise(
@@ -45,7 +43,7 @@ def pointwise(
 
 
 def _quarters(rows: pd.DataFrame) -> pd.Series:
-    """From 0 to 3, by the predicted mean."""
+    """Each row's quarter of the predicted means, from 0 to 3."""
     return (rows["mean"].rank(method="first") - 1) * 4 // rows["mean"].count()
 
 
@@ -96,7 +94,7 @@ def _cure(rows: pd.DataFrame, is_narrow: bool) -> str:
 
 
 def advice(rows: pd.DataFrame) -> str | None:
-    """On the level that is furthest off, or else on a quarter of the predictions."""
+    """A sentence on coverage that is off, at some level or in some quarter; or None."""
     if "pit" not in rows or len(rows := rows.dropna(subset="pit")) < 10:
         return None
     levels, widths = np.array(LEVELS) / 100, 2 * (rows.pit - 0.5).abs()

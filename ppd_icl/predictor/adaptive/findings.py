@@ -5,8 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from ppd_icl.predictor.adaptive.encoder import Encoder, Rows
+from ppd_icl.predictor.adaptive.ensemble import Ensemble
+from ppd_icl.predictor.adaptive.histogram import Histogram
 from ppd_icl.predictor.adaptive.members import KINDS
-from ppd_icl.predictor.adaptive.model import FittedTable
 
 _KERNELS = {
     "product": "ANOVA",
@@ -36,13 +38,13 @@ class Findings(NamedTuple):
     coverage: float
 
 
-def of(table: FittedTable) -> Findings:
-    """The findings of a fitted table."""
-    (found, y), own = table.left_out(), table.params
+def of(ensemble: Ensemble, found: Histogram, y: np.ndarray) -> Findings:
+    """An ensemble's findings, from what it says of the labels y when they are out."""
+    own = ensemble.params
     members = pd.DataFrame(
         {
             "weight": {name: own.pool[name] for name in KINDS if name in own.pool},
-            "bend": table.model.warp.bend,
+            "bend": ensemble.warp.bend,
             "tail": own.weights[0, 0] / own.weights[0].sum(),
         }
     )
@@ -63,9 +65,8 @@ def _transform(bend: float, y: np.ndarray) -> str:
     return f"skewed to the right, and modelled as log(y {shift})"
 
 
-def _target(table: FittedTable) -> str:
-    rows = table.encoder.rows
-    y, words = rows.labels.y, [_transform(table.model.warp.bend, rows.labels.y)]
+def _target(rows: Rows, bend: float) -> str:
+    y, words = rows.labels.y, [_transform(bend, rows.labels.y)]
     words += ["whole numbers"] * bool(rows.scale.step)
     words += ["not negative"] * bool(y.min() >= 0)
     shares = pd.Series(y[rows.labels.is_atom]).value_counts() / len(y)
@@ -75,9 +76,9 @@ def _target(table: FittedTable) -> str:
     return "; ".join(words)
 
 
-def in_words(found: Findings, table: FittedTable) -> str:
+def in_words(found: Findings, ensemble: Ensemble, encoder: Encoder) -> list[str]:
     """Four lines: the model, the target, the predictive sd, and the coverage."""
-    own, (low, high) = table.params, found.sds
+    own, (low, high) = ensemble.params, found.sds
     weights = found.members.weight.sort_values(ascending=False)
     kernels = (f"{_KERNELS[k]} {w:.0%}" for k, w in weights.items() if w >= 0.005)
     model = f"an average of Gaussian processes, with the kernels {', '.join(kernels)}"
@@ -86,11 +87,11 @@ def in_words(found: Findings, table: FittedTable) -> str:
     if own.neighbors:
         model += f"; each on a query's {own.neighbors} nearest rows"
     held = f"the 90% intervals hold {found.coverage:.0%} of {len(own.kept):,} rows"
-    if copies := len(table.encoder.y) - len(table.encoder.rows.views):
+    if copies := len(encoder.y) - len(encoder.rows.views):
         held += f"; {copies:,} duplicate rows were set aside"
-    return (
-        f"model: {model}\n"
-        f"target: {_target(table)}\n"
-        f"predictive sd: from {low:.3g} to {high:.3g} over the middle 80% of the rows\n"
-        f"leave-one-out: {held}"
-    )
+    return [
+        f"model: {model}",
+        f"target: {_target(encoder.rows, ensemble.warp.bend)}",
+        f"predictive sd: from {low:.3g} to {high:.3g} over the middle 80% of the rows",
+        f"leave-one-out: {held}",
+    ]

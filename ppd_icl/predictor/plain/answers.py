@@ -1,44 +1,37 @@
 """From a solver's f, in the table's own units, to what a user gets, with its bound."""
 
-import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from ppd_icl import bins, likelihoods
+from ppd_icl import bins
 from ppd_icl.bounds import MomentErrors
 from ppd_icl.distributions import Mixture, Normal
-from ppd_icl.estimators.options import Options
-from ppd_icl.estimators.predictive import OUTSIDE, Predictive, moments
 from ppd_icl.likelihoods.record import Likelihood
+from ppd_icl.predictor.model import Target
+from ppd_icl.predictor.plain.spec import PlainSpec
+from ppd_icl.predictor.predictive import OUTSIDE, Predictive, integrated, moments
 from ppd_icl.solvers.mixture import Shares
 from ppd_icl.solvers.solver import Solution
 from ppd_icl.support import sharding
 from ppd_icl.transformer.bin_head import bin_head
 
-_bin_head, _integrate = jax.jit(bin_head), jax.jit(bins.integrate)
+_bin_head = jax.jit(bin_head)
 _average = jax.jit(Likelihood.predictive, static_argnums=0)
 
 
-def averaged(likelihood: Likelihood, f: Normal, noise: Any) -> Any:
+def averaged(likelihood: Likelihood, f: Normal, noise: NDArray) -> Any:
     """`Likelihood.predictive` in float64, as NumPy arrays."""
     with sharding.float64_on_host():
         return jax.device_get(_average(likelihood, f, noise))
 
 
-def integrated(distribution: Any, edges: NDArray | None) -> bins.Binned | None:
-    """Its exact probabilities in any bins."""
-    with sharding.float64_on_host():
-        return (
-            None if edges is None else jax.device_get(_integrate(distribution, edges))
-        )
-
-
 def _known(normal: Normal) -> tuple[Normal, NDArray]:
-    """With NaN for each query that has a part which is no distribution."""
+    """The normals, with NaN for a query with an unsound part; and which are sound."""
     with np.errstate(all="ignore"):
         is_finite = np.isfinite(normal.mean + normal.variance)
     answered = (is_finite & (normal.variance > 0)).all(-1)
@@ -101,27 +94,25 @@ def _bound(
     return np.where(np.isnan(error), np.inf, error)
 
 
-def share_of_tolerance(prior_sd: float, log: bool, mixed: bool, binned: bool) -> float:
+def share_of_tolerance(prior_sd: float, target: Target, is_mixed: bool) -> float:
     """How much of the tolerance the solver may use, for `_bound` to stay within it."""
-    sd = min(prior_sd, 3.0) * log
-    return 1 / ((1 + 2 * sd + 2 * sd**2) * (4 if mixed else 1) * (2 if binned else 1))
+    sd = min(prior_sd, 3.0) * target.log
+    factors = 1 + 2 * sd + 2 * sd**2, 4 if is_mixed else 1, 2 if target.bins else 1
+    return 1 / math.prod(factors)
 
 
 def _not_normal(
-    found: Solution, noises: NDArray, edges: NDArray | None, options: Options
+    found: Solution, noises: NDArray, edges: NDArray | None, target: Target
 ) -> Predictive:
-    """Bins hold exact probabilities here, and change no summary."""
+    """The answers under another likelihood. Their bins change no summary."""
     # A linear kernel knows f at the origin exactly, and quadrature needs a width.
     variance = np.where(found.variance == 0, 1e-200, found.variance)
     f, answered = _known(Normal(found.mean, variance))
     f = Normal(f.mean[:, 0], f.variance[:, 0])
-    distribution = averaged(options.likelihood, f, noises[:, 0])
+    distribution = averaged(target.likelihood, f, noises[:, 0])
     binned = integrated(distribution, edges)
-    unbounded = np.full(len(answered), np.inf), np.zeros_like(answered)
-    counts, converged = (found.depth, found.layers), found.settled & answered
-    return Predictive(
-        distribution, options.log, answered, *unbounded, *counts, converged, binned
-    )
+    progress = found.depth, found.layers, found.settled
+    return Predictive.unbounded(distribution, target.log, answered, *progress, binned)
 
 
 def predictive(
@@ -129,19 +120,20 @@ def predictive(
     noises: NDArray,
     shares: Shares,
     edges: NDArray | None,
-    options: Options,
+    spec: PlainSpec,
     own: bins.Binned | None = None,
 ) -> Predictive:
-    """The moments are [q, settings], or [q, k, settings] for several targets.
+    """What a user gets for each query, with the bound on its error.
 
     Args:
+      found: f in the table's units, [q, settings], or [q, k, settings] for k targets.
       noises: the scale of each label's noise, which broadcasts with them.
       shares: of those settings.
       own: a network's own bins, which are then the answer.
     """
-    if not (options.latent or options.likelihood == likelihoods.NORMAL):
-        return _not_normal(found, noises, edges, options)
-    noises = noises * (not options.latent)
+    if not (target := spec.target).is_normal:
+        return _not_normal(found, noises, edges, target)
+    noises = noises * (not target.latent)
     with np.errstate(all="ignore"):
         parts, answered = _known(Normal(found.mean, found.variance + noises**2))
     distribution: Any = Normal(parts.mean[..., 0], parts.variance[..., 0])
@@ -158,19 +150,15 @@ def predictive(
         answered = answered & (distribution.outside <= 0.5)
 
     mean, sd = (
-        np.where(answered, a, np.nan) for a in moments(distribution, options.log)
+        np.where(answered, a, np.nan) for a in moments(distribution, target.log)
     )
-    error = _bound(mean, sd**2, parts, found.errors, shares, noises**2, options.log)
-    is_close = is_held & (error <= options.tolerance)
-    counts = found.depth, found.layers
-    result = Predictive(
-        distribution, options.log, answered, error, is_close, *counts, binned=binned
+    error = _bound(mean, sd**2, parts, found.errors, shares, noises**2, target.log)
+    is_close = is_held & (error <= spec.tolerance)
+    own_parts, counts = (
+        (distribution, target.log, answered),
+        (found.depth, found.layers),
     )
-    if options.certifies:
-        return result
-    converged = is_close if found.settled is None else found.settled & answered
-    unbounded = {
-        "error": np.full_like(error, np.inf),
-        "certified": np.zeros_like(answered),
-    }
-    return dataclasses.replace(result, converged=converged, **unbounded)  # type: ignore[arg-type]
+    if spec.certifies:
+        return Predictive(*own_parts, error, is_close, *counts, binned=binned)
+    converged = is_close if found.settled is None else found.settled
+    return Predictive.unbounded(*own_parts, *counts, converged, binned)

@@ -10,18 +10,18 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from ppd_icl.bins import Binned
+from ppd_icl.bins import Binned, integrate
 from ppd_icl.distributions import Normal
 from ppd_icl.errors import require, warn
-from ppd_icl.likelihoods.poisson import Counts
-from ppd_icl.likelihoods.tabulated import Binary, Tabulated
-from ppd_icl.predictor.adaptive.histogram import Histogram
 from ppd_icl.support import sharding
 
 # A query's bins may miss this much mass before its answer is uncertified.
 OUTSIDE = 0.01
 
 _CRPS_LEVELS = (np.arange(400) + 0.5) / 400
+
+
+_integrate = jax.jit(integrate)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -33,7 +33,7 @@ def _call(distribution: Any, name: str, *arguments: Any) -> Any:
 def _member(distribution: Any, name: str, *arguments: Any) -> NDArray:
     if (stored := vars(distribution).get(name)) is not None:
         return stored
-    if isinstance(distribution, Histogram):  # It runs in NumPy, and compiles nothing.
+    if getattr(distribution, "runs_in_numpy", False):  # It then compiles nothing.
         member = getattr(distribution, name)
         return member(*arguments) if arguments else member
     with sharding.float64_on_host():
@@ -42,6 +42,14 @@ def _member(distribution: Any, name: str, *arguments: Any) -> NDArray:
 
 def _mean(distribution: Any, log: bool) -> NDArray:
     return _member(distribution, "mgf", 1.0) if log else _member(distribution, "mean")
+
+
+def integrated(distribution: Any, edges: NDArray | None) -> Binned | None:
+    """A distribution's exact probabilities between these edges, if there are any."""
+    if edges is None:
+        return None
+    with sharding.float64_on_host():
+        return jax.device_get(_integrate(distribution, edges))
 
 
 def moments(distribution: Any, log: bool) -> tuple[NDArray, NDArray]:
@@ -86,8 +94,24 @@ class Predictive:
     converged: NDArray | None = None
     binned: Binned | None = None
 
+    @classmethod
+    def unbounded(
+        cls,
+        distribution: Any,
+        log: bool,
+        answered: NDArray,
+        depth: NDArray,
+        layers: NDArray,
+        converged: NDArray | bool,
+        binned: Binned | None = None,
+    ) -> "Predictive":
+        """Answers that no exact GP judges, so that none is certified."""
+        bounds = np.full(answered.shape, np.inf), np.zeros_like(answered)
+        counts, converged = (depth, layers), converged & answered
+        return cls(distribution, log, answered, *bounds, *counts, converged, binned)
+
     def by_target(self) -> list["Predictive"]:
-        """One for each target, in their order."""
+        """A `Predictive` for each target, in their order."""
         if self.answered.ndim == 1:
             return [self]
         own = {
@@ -217,7 +241,7 @@ class Predictive:
         if self.answered.ndim > 1:
             each = [part.summary() for part in self.by_target()]
             return pd.concat(each, axis=1, keys=range(len(each)))
-        if isinstance(self.distribution, Binary):
+        if hasattr(self.distribution, "band"):
             low, high = self._shown(self.distribution.band).T
         else:
             low, high = self.quantile(0.05), self.quantile(0.95)
@@ -226,9 +250,7 @@ class Predictive:
     def _is_all_tail(self) -> NDArray:
         """Whether the mean is over twice the 99% quantile, and for counts over 1."""
         own = self.distribution
-        is_count = isinstance(own, Counts) or (
-            isinstance(own, Tabulated) and own.labels.is_discrete
-        )
+        is_count = getattr(own, "is_count", False)
         # No lognormal with a smaller variance is so skewed.
         is_lognormal = self.log and isinstance(own, Normal)
         if not (is_count or self.log) or (
@@ -276,5 +298,6 @@ _DOUBTS = {
 
 
 def warn_of(counts: collections.Counter[str]) -> None:
+    """Gives one warning for each kind of doubt that `Predictive.doubts` counted."""
     for kind in (kind for kind in _DOUBTS if counts[kind]):
         warn(f"{counts[kind]:,} of {counts['queries']:,} queries {_DOUBTS[kind]}")

@@ -9,12 +9,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from ppd_icl.distributions import Normal
-from ppd_icl.estimators import answers
-from ppd_icl.estimators.fitted import Fitted
-from ppd_icl.estimators.observed import Observed
-from ppd_icl.estimators.predictive import Predictive
 from ppd_icl.fit import constant
 from ppd_icl.likelihoods.record import rows_of
+from ppd_icl.predictor.plain import answers
+from ppd_icl.predictor.plain.model import PlainModel
+from ppd_icl.predictor.predictive import Predictive
+from ppd_icl.tables.table import Table
 
 # The linear model gives the rarest levels of a category one offset between them.
 _LEVELS = 50
@@ -25,8 +25,9 @@ def _predictive(distribution: object, count: int, log: bool) -> Predictive:
     return Predictive(distribution, log, yes, zero, yes, zero, zero)
 
 
-def _columns(x: NDArray, queries: NDArray, codes: list[int]) -> tuple[NDArray, NDArray]:
+def _columns(train: Table, test: Table) -> tuple[NDArray, NDArray]:
     """Standardised numbers, with the mean for a missing one; and one for each level."""
+    x, codes = train.x, list(train.features.schema.levels)
     levels = OneHotEncoder(
         sparse_output=False, handle_unknown="ignore", max_categories=_LEVELS
     )
@@ -35,16 +36,15 @@ def _columns(x: NDArray, queries: NDArray, codes: list[int]) -> tuple[NDArray, N
     encoder = make_column_transformer(
         (make_pipeline(filled, StandardScaler()), numbers), (levels, codes)
     )
-    return encoder.fit_transform(x), encoder.transform(queries)
+    return encoder.fit_transform(x), encoder.transform(test.x)
 
 
-def under_normal_noise(
-    train: Observed, test: Observed, codes: list[int], log: bool
-) -> dict[str, Predictive]:
+def under_normal_noise(train: Table, test: Table, log: bool) -> dict[str, Predictive]:
+    """The test rows under a constant and under Bayesian ridge regression, by name."""
     y, count = np.log(train.y) if log else train.y, len(test.y)
     mean, sd = y.mean(), y.std(ddof=1)
     flat = Normal(np.full(count, mean), np.full(count, sd**2 * (1 + 1 / len(y))))
-    x, queries = _columns(train.x, test.x, codes)
+    x, queries = _columns(train, test)
     model = BayesianRidge().fit(x, (y - mean) / (sd or 1))
     centre, spread = model.predict(queries, return_std=True)
     line = Normal(mean + sd * centre, (sd * spread) ** 2)
@@ -52,14 +52,12 @@ def under_normal_noise(
     return {name: _predictive(each, count, log) for name, each in found.items()}
 
 
-def under_likelihood(
-    fitted: Fitted, train: Observed, test: Observed, codes: list[int]
-) -> dict[str, Predictive]:
-    """The fitted model's likelihood, with an f that is constant or linear."""
-    options, units, count = fitted.options, fitted.units, len(test.y)
-    likelihood, rows = options.likelihood, rows_of(fitted.rows.y, fitted.rows.extra)
+def under_likelihood(fitted: PlainModel, test: Table) -> dict[str, Predictive]:
+    """The test rows under a model's likelihood, with a constant or a linear f."""
+    target, units, count = fitted.spec.target, fitted.units, len(test.y)
+    likelihood, rows = target.likelihood, rows_of(fitted.rows.y, fitted.rows.extra)
     offset = np.log(test.columns.get("exposure", np.ones(count)))
-    bars = test.columns.get("noise_sd", 0) * (not options.log)
+    bars = test.columns.get("noise_sd", 0) * (not target.log)
 
     def predictive(f: NDArray | float, noise: float) -> Predictive:
         mean = units.y_centre + units.y_scale * f + offset
@@ -67,10 +65,10 @@ def under_likelihood(
         found = answers.averaged(
             likelihood, known, np.hypot(units.y_scale * noise, bars)
         )
-        return _predictive(found, count, options.log)
+        return _predictive(found, count, target.log)
 
     flat = constant.fit(likelihood, rows, 0, fitted.gps[0].amplitude)
-    x, queries = _columns(train.x, test.x, codes)
+    x, queries = _columns(fitted.table, test)
     line, slopes = constant.with_slopes(likelihood, rows, x, flat)
     return {
         "constant": predictive(flat.f, flat.noise),

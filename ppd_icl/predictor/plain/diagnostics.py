@@ -1,4 +1,4 @@
-"""Warnings about what was fitted."""
+"""Warnings about what the plain model's fit found, and about labels that it misses."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 from scipy import special, stats
 
 from ppd_icl.errors import warn
-from ppd_icl.estimators.observed import Observed
-from ppd_icl.estimators.options import Options
 from ppd_icl.fit import periods
 from ppd_icl.fit.maximize import Fit
-from ppd_icl.fit.space import role_of
-from ppd_icl.gp import neighbors, repeats
+from ppd_icl.fit.space import Layout, Space, role_of
+from ppd_icl.gp import neighbors
 from ppd_icl.kernels import GP
-from ppd_icl.kernels.formula import Terms
+from ppd_icl.kernels.formula import Formula, Terms
 from ppd_icl.likelihoods.supports import SUPPORTS
-from ppd_icl.models.model import Model
+from ppd_icl.predictor.model import Target
+from ppd_icl.predictor.plain.spec import Given, PlainSpec
 from ppd_icl.support import sharding
+from ppd_icl.tables.table import Table
 from ppd_icl.tables.units import is_constant
 from ppd_icl.tasks import Context
 
@@ -65,16 +65,18 @@ def warn_about_fit(
     rows: Context,
     terms: Terms,
     lengthscale_names: Sequence[str],
-    options: Options,
+    given: Given,
+    target: Target,
 ) -> None:
+    """Warns of too few rows, of pure noise, and of values that ended at a bound."""
     n, has_bars = len(rows.y), "error_bar" in rows.extra
-    is_binary = options.likelihood.labels.is_binary
-    is_noise = fit.gain < max(3, fit.free) and (options.noise != 0 or has_bars)
+    is_binary = target.likelihood.labels.is_binary
+    is_noise = fit.gain < max(3, fit.free) and (given.noise != 0 or has_bars)
     if not fit.is_settled_by(n):
         interpolates = ("noise", 0, "lower") in fit.at_bound and not has_bars
-        interpolates &= not options.likelihood.takes_exposure
+        interpolates &= not target.likelihood.takes_exposure
         # A class says under a nat, so a few gain little even where they separate.
-        is_plain = options.has_closed_form and not has_bars and options.noise != 0
+        is_plain = target.has_closed_form and not has_bars and given.noise != 0
         is_narrow = is_plain and n < _ROWS_EACH * fit.free
         if (is_noise or interpolates) and not is_binary:
             warn(
@@ -97,14 +99,14 @@ def warn_about_fit(
         )
     harmless = {
         # Error bars explain all of it, or the counts are Poisson's.
-        ("noise", "lower"): has_bars or options.likelihood.takes_exposure,
+        ("noise", "lower"): has_bars or target.likelihood.takes_exposure,
         ("amplitude", "upper"): is_binary,  # Clean classes.
     }
-    if not options.has_formula:  # They can all grow together.
+    if not given.formula:  # They can all grow together.
         is_ridge = np.ptp(np.log(fit.values["lengthscale"])) < np.log(30)
         harmless["lengthscale", "upper"] = is_noise or is_ridge
     for name, index, side in fit.at_bound:
-        if options.has_formula and name != "noise":
+        if given.formula and name != "noise":
             meaning = _IN_A_FORMULA.get((role_of(name), side))
             if meaning and not _is_expected(name, fit, rows, terms):
                 warn(f"{name} ended at its {side} bound: {meaning}")
@@ -117,7 +119,7 @@ def warn_about_fit(
 
 
 def _is_expected(name: str, fit: Fit, rows: Context, terms: Terms) -> bool:
-    """Levels need no offsets, and a cycle that shows may be as sharp as a pulse."""
+    """Whether a bound is harmless: a level's offset may be 0, and a cycle a pulse."""
     for weight, *factors in terms:
         if weight.scale == name:
             return any(f.is_level and not f.scale for f in factors)
@@ -125,6 +127,24 @@ def _is_expected(name: str, fit: Fit, rows: Context, terms: Terms) -> bool:
             t, period = rows.x[:, factor.columns[0]], fit.values[factor.period][0]
             return periods.shows(t, rows.y, period)
     return False
+
+
+def warn_about_features(layout: Layout, space: Space, x: NDArray) -> None:
+    """Warns of a feature that no term reads, and of one that is constant."""
+    factors = Formula(space.terms).factors
+    used = {column for factor in factors for column in factor.columns}
+    if idle := [
+        layout.names[i] for i in layout.numeric if layout.columns[i][0] not in used
+    ]:
+        warn(
+            f"no term of the kernel reads {', '.join(idle)}; name it in one, or leave "
+            "it out"
+        )
+    if "lengthscale" in map(role_of, space.free):
+        varies = np.bincount(layout.groups, ~is_constant(x)) > 0
+        for name, own in zip(layout.names, layout.columns, strict=True):
+            if not varies[layout.groups[own[0]]]:
+                warn(f"the feature {name} is constant, and has no effect; leave it out")
 
 
 _misses = jax.vmap(neighbors.miss, (None, 0))
@@ -153,15 +173,13 @@ def _left_out(gp: GP, rows: Context) -> tuple[NDArray, NDArray, NDArray, NDArray
     return checked, miss[: len(checked), 0], z, np.isin(checked, even)
 
 
-def warn_about_labels(
-    data: Observed, names: list[str], gp: GP, rows: Context, options: Options
-) -> None:
-    """Under normal noise: labels of another kind, outliers, and unsuited intervals."""
-    y = data.y
+def warn_about_labels(table: Table, gp: GP, rows: Context, spec: PlainSpec) -> None:
+    """Warns of labels that normal noise does not suit, and of intervals that fail."""
+    y, given, target = table.y, spec.given, spec.target
     if y.ndim > 1:
         for own, standard in zip(y.T, rows.y.T, strict=True):
             one = dataclasses.replace(rows, y=standard)
-            warn_about_labels(data._replace(y=own), names, gp, one, options)
+            warn_about_labels(dataclasses.replace(table, y=own), gp, one, spec)
         return
     if len(y) < _LEAST_ROWS or is_constant(y):
         return
@@ -181,9 +199,9 @@ def warn_about_labels(
         if abs(z).max() > max(2.5, 10 * 1.48 * np.median(abs(z[is_fair]))):
             row = checked[abs(z).argmax()]
             warn(
-                f"the label {y[row]:g} in row {data.rows[row]} is a gross outlier: its "
-                "neighbours miss it by over 10 times their usual error; correct or "
-                "remove it, or use likelihood=student_t"
+                f"the label {y[row]:g} in row {table.rows[row]} is a gross outlier: "
+                "its neighbours miss it by over 10 times their usual error; correct "
+                "or remove it, or use likelihood=student_t"
             )
             # It spoils what the rows around it are predicted to be, too.
             apart = np.linalg.norm(
@@ -191,14 +209,14 @@ def warn_about_labels(
             )
             is_fair[np.argsort(apart)[: min(_OTHERS + 1, len(y) // 2)]] = False
         # The cure takes neither error bars nor a noise of 0.
-        if "error_bar" not in rows.extra and options.noise != 0:
+        if "error_bar" not in rows.extra and given.noise != 0:
             fair, scale = checked[is_fair], np.ptp(y) / np.ptp(rows.y)
-            left_out = data.x[fair], y[fair] - scale * miss[is_fair], z[is_fair]
-            can_cross = y.min() >= 0 and not (options.log or options.latent)
-            if options.log:
+            left_out = table.x[fair], y[fair] - scale * miss[is_fair], z[is_fair]
+            can_cross = y.min() >= 0 and not (target.log or target.latent)
+            if target.log:
                 left_out = left_out[0], rows.y[fair] - miss[is_fair], left_out[2]
             floor = scale * gp.noise if can_cross else None
-            _warn_if_unsuited(_LeftOut(*left_out), names, floor)
+            _warn_if_unsuited(_Misses(*left_out), table.features.names, floor)
 
 
 def counts_differ(rows: Context) -> bool:
@@ -215,6 +233,7 @@ def counts_differ(rows: Context) -> bool:
 
 
 def warn_if_mostly_censored(sides: NDArray) -> None:
+    """Warns if few of the labels are known, given each one's `censored`."""
     if (share := np.mean(sides != 0)) > _CENSORED:
         warn(
             f"{share:.0%} of the labels are censored, so answers beyond the limit rest "
@@ -224,47 +243,7 @@ def warn_if_mostly_censored(sides: NDArray) -> None:
         )
 
 
-def warn_if_crowded(x: NDArray, count: int) -> None:
-    """For neighbours among which each repeat takes a place of its own."""
-    sizes = np.bincount(repeats.sites_of(x))
-    if count < len(x) and sizes[2 * sizes > max(count, 2)].sum() > len(x) / 10:
-        warn(
-            f"up to {sizes.max():,} rows have the same features, so {count} neighbours "
-            "come from one or two places, and answers between places are poor; give "
-            "several times that many neighbors"
-        )
-
-
-def warn_outside_training(model: Model, gp: GP, x: NDArray, count: int | None) -> None:
-    """Data are rescaled to the model's ℓ and α. That leaves three things to differ."""
-    n_min, n_max = (int(model.constants[name]) for name in ("n_min", "n_max"))
-    if count:  # The model sees one neighbourhood at a time.
-        scaled = x / gp.lengthscale
-        x = x[neighbors.Search(scaled)(scaled[:1], count)[0]]
-    ours, theirs = gp.noise / gp.amplitude, model.gp.noise / model.gp.amplitude
-    z = np.random.default_rng(0).standard_normal((1024, x.shape[1]))
-    trained_x = np.asarray(model.architecture.tasks.to_inputs(z))  # type: ignore[arg-type]
-    spread = np.linalg.norm(x.std(0) / gp.lengthscale)
-    trained = np.linalg.norm(trained_x.std(0) / model.gp.lengthscale)
-    ratio, stretch = ours / theirs, spread / trained
-    reasons = {
-        f"{len(x)} rows against {n_min} to {n_max}": n_min <= len(x) <= n_max,
-        f"noise/amplitude {ours:.3g} against {theirs:.3g}": 0.8 < ratio < 1.25,
-        f"a spread of {spread:.3g} lengthscales against {trained:.3g}": 0.67
-        < stretch
-        < 1.5,
-    }
-    architecture = model.architecture
-    if not (architecture.family.construction or architecture.tasks.has_one_gp()):
-        reasons = dict([next(iter(reasons.items()))])  # Its prior has no one GP.
-    if found := [reason for reason, is_fine in reasons.items() if not is_fine]:
-        warn(
-            "the data are outside what the checkpoint was trained for "
-            f"({'; '.join(found)}); train one for them, or leave the checkpoint out"
-        )
-
-
-class _LeftOut(NamedTuple):
+class _Misses(NamedTuple):
     """Rows as others predict them, in the labels' units. `z` is the miss in sd."""
 
     x: NDArray
@@ -288,8 +267,8 @@ def _unevenness(along: NDArray, z: NDArray) -> float:
     return stats.kruskal(*groups).pvalue
 
 
-def _warn_if_unsuited(rows: _LeftOut, names: list[str], floor: float | None) -> None:
-    """One warning at most, since all have the same cure.
+def _warn_if_unsuited(rows: _Misses, names: list[str], floor: float | None) -> None:
+    """Warns, once at most, of intervals that are uneven, narrow, or cross 0.
 
     Args:
       names: of the features.

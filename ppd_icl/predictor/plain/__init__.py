@@ -1,0 +1,1 @@
+"""The plain model: one Gaussian process of the user's choice, with a certificate."""

@@ -1,0 +1,1 @@
+"""Cross-validation: which rows are held out, their scores, and plainer models."""
