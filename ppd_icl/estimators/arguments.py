@@ -115,11 +115,9 @@ class Arguments:
         )
         construction = self._construction(target)
         neighbors = self._neighbors(construction, table)
-        model, keywords = self._checkpoint(), self._keywords(construction)
-        if model:
-            ways: tuple[Method, ...] = (trained.method_of(model, target.latent),)
-        else:
-            ways = self._methods(construction, keywords, bool(neighbors))
+        ways = self._methods(construction, bool(neighbors))
+        if model := self._checkpoint():
+            ways = (trained.method_of(model, target.latent),)
         return PlainSpec(
             target=target,
             given=self._given(construction, model, table),
@@ -172,14 +170,14 @@ class Arguments:
         return keywords
 
     def _methods(
-        self, construction: Construction, keywords: dict[str, float], is_local: bool
+        self, construction: Construction, is_local: bool
     ) -> tuple[Method, ...]:
         """The ways to solve the table, in the order to try them."""
         depths = construction.least_depth, 16 * limits.MAX_DEPTH, "auto"
         depth = count_in("depth", self.depth, *depths)
         kind = methods.method_for(construction, is_local)
         method = (methods.Factorized if self.exact else kind)(
-            construction, depth, keywords
+            construction, depth, self._keywords(construction)
         )
         if self.construction != "auto" or not method.depth_varies:
             return (method,)

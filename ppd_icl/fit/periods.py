@@ -1,8 +1,8 @@
 """Cycles in the labels: where to look for one, and whether one shows."""
 
 import numpy as np
+import scipy  # Its `signal` is slow to import, and loads on first use.
 from numpy.typing import NDArray
-from scipy import signal
 
 
 def _without_trend(t: NDArray, y: NDArray) -> NDArray:
@@ -18,7 +18,9 @@ def _binned(t: NDArray, rests: NDArray, step: float) -> NDArray:
 
 def _best_lag(binned: NDArray) -> int:
     """At which the series is most like itself, once it has first been unlike itself."""
-    alike = sum(signal.correlate(a, a, method="fft")[len(a) - 1 :] for a in binned)
+    alike = sum(
+        scipy.signal.correlate(a, a, method="fft")[len(a) - 1 :] for a in binned
+    )
     first = int(np.argmax(alike < 0))
     return first + int(np.argmax(np.asarray(alike)[first:]))
 
@@ -33,11 +35,11 @@ def likely(t: NDArray, y: NDArray, count: int = 3) -> list[float]:
     span, rests = np.ptp(t), _without_trend(t, y)
     spacing = max(float(np.median(np.diff(times))), span / 2**18)
     binned = _binned(t, rests, spacing / 4)
-    frequency, powers = signal.periodogram(
+    frequency, powers = scipy.signal.periodogram(
         binned, 4 / spacing, nfft=8 * binned.shape[1]
     )
     power = powers.sum(0)
-    peaks = signal.find_peaks(power)[0]
+    peaks = scipy.signal.find_peaks(power)[0]
     peaks = peaks[(frequency[peaks] > 1.5 / span) & (frequency[peaks] < 0.5 / spacing)]
     highest = peaks[np.argsort(-power[peaks])[:count]]
     found = (1 / frequency[highest]).tolist() or [span / 4]

@@ -307,11 +307,13 @@ def _largest_variance(gp: GP, x: Array) -> Array:
     return gp.latent_variance(x).max()
 
 
-@jax.jit(static_argnames=("build", "depth", "span"))
-def _built(
+def _build(
     build: Build, gp: GP, depth: int, rows: float, span: int | None
 ) -> Transformer:
     return build(gp, depth, rows=rows, span=span)
+
+
+_built = sharding.quickly_compiled(_build, "build", "depth", "span")
 
 
 def _require_whitening(weights: Transformer, gp: GP) -> None:

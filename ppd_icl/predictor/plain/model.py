@@ -7,10 +7,8 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from flax import struct
 from jax import Array
 from numpy.typing import NDArray
 from scipy import special
@@ -18,7 +16,7 @@ from sklearn.model_selection import KFold
 
 from ppd_icl.bins import Binned
 from ppd_icl.bounds import MomentErrors
-from ppd_icl.distributions import Mixture, Normal
+from ppd_icl.distributions import Normal
 from ppd_icl.errors import require
 from ppd_icl.fit.space import role_of
 from ppd_icl.gp import error_bars
@@ -43,48 +41,18 @@ from ppd_icl.predictor.plain.methods import Factorized
 from ppd_icl.predictor.plain.solving import TableSolver
 from ppd_icl.predictor.plain.spec import PlainSpec
 from ppd_icl.predictor.predictive import Predictive
-from ppd_icl.solvers.solver import Solution, Solver
+from ppd_icl.solvers.in_units import InUnits
+from ppd_icl.solvers.solver import Solution
 from ppd_icl.support import limits, sharding
 from ppd_icl.tables.table import Table
 from ppd_icl.tables.units import Units
 from ppd_icl.tasks import Context
-from ppd_icl.transformer.weights import Transformer, static
+from ppd_icl.transformer.weights import Transformer
 
 # `held_out` cuts the rows into this many parts, and predicts at most so many of each.
 _FOLDS, _HELD = 5, 1000
 
 _covariance = jax.jit(GP.covariance)
-
-
-@struct.dataclass(eq=False)
-class InUnits:
-    """A solver between the table's units, as a JAX function of features [q, d].
-
-    Attributes:
-      added: the noise's variance for each setting, if it is included, [H].
-      has_bars, dtype: whether the solver reads an error bar, and its precision.
-    """
-
-    solver: Solver
-    units: Units
-    added: NDArray
-    has_bars: bool = static()
-    dtype: np.dtype = static()
-
-    def __call__(self, x: Array) -> Normal | Mixture:
-        x = jnp.pad(self.units.features(x), ((0, 0), (0, int(self.has_bars))))
-        found = self.solver(x.astype(self.dtype))
-        f = jax.tree.map(jnp.atleast_3d, getattr(found, "parts", found))
-        centre, scale = (
-            jnp.reshape(a, (1, -1, 1))
-            for a in (self.units.y_centre, self.units.y_scales)
-        )
-        variance = scale**2 * (f.variance + self.added[None, None])
-        label = Normal(centre + scale * f.mean, variance)
-        if hasattr(found, "parts"):  # A mixture has one target.
-            return jax.tree.map(lambda a: a[:, 0], Mixture(found.weights, label))
-        target = slice(None) if jnp.ndim(self.units.y_centre) else 0
-        return jax.tree.map(lambda a: a[:, target, 0], label)
 
 
 def _digits(values: NDArray | float) -> str:

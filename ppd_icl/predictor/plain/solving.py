@@ -235,7 +235,7 @@ class TableSolver:
         return Solution(*moments, *found[3:])
 
 
-@jax.jit
+@sharding.quickly_compiled
 def _degree_and_radius(gp: GP, x: Array) -> tuple[Array, Array]:
     degree = abs(gp.covariance(x, x)).sum(1).max()
     return degree, kernels.radius(gp.kernel, x * gp.scales[None])
