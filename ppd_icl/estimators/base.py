@@ -60,17 +60,17 @@ class Estimator(BaseEstimator):
         """The table that `fit` makes of these arguments."""
         return inputs.table_of(self, X, y, columns)
 
-    def _stored(self) -> tuple[Table, dict[str, Any]]:
+    def _stored(self) -> tuple[Table, storage.Entries]:
         """The table for this estimator's file, and the file's own entries."""
         raise NotImplementedError
 
-    def _restore(self, table: Table, entries: dict[str, Any]) -> None:
+    def _restore(self, table: Table, entries: storage.Entries) -> None:
         """Becomes the estimator for which `_stored` gave these."""
         raise NotImplementedError
 
     def _note_arguments(self) -> None:
         """Keeps the arguments of a fit, whatever is later done to them."""
-        self._arguments: dict[str, Any] = {
+        self._arguments: storage.Entries = {
             name: value.copy() if isinstance(value, np.ndarray | list) else value
             for name, value in self.get_params(deep=False).items()
         }

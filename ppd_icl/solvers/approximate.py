@@ -1,7 +1,5 @@
 """Weights that approximate the posterior under any likelihood. They have no bound."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -19,11 +17,11 @@ class Approximate(Solver):
     """Its floor is 0, or NaN if the sites left the finite numbers."""
 
     posterior: posterior.Posterior
-    floor: Any
+    floor: Array | float
 
     def solve(self, queries: Array, joint: bool = False) -> Solution:
         read, state, steps = self.posterior.output(queries)
-        unknown: Any = jnp.full_like(read["mean"].T, jnp.inf)
+        unknown = jnp.full_like(read["mean"].T, jnp.inf)
         return Solution(
             read["mean"].T,
             read["variance"].T,

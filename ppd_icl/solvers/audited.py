@@ -26,7 +26,7 @@ class Audited(Solver):
     gp: GP
     accuracy: Accuracy
     audit: audit.Audit
-    floor: Any
+    floor: Array | float
 
     def solve(self, queries: Array, joint: bool = False) -> Solution:
         read, state, steps = self.posterior.output(queries)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,8 +25,8 @@ class Calibrated(Solver):
 
     posterior: posterior.Posterior
     dual: residual.Dual
-    added: Any
-    floor: Any
+    added: Array | float
+    floor: Array | float
 
     def solve(self, queries: Array, joint: bool = False) -> Solution:
         rows, (read, state, steps) = (
@@ -55,7 +54,11 @@ class Calibrated(Solver):
 
 @jax.jit
 def as_written(
-    weights: Transformer, added: Any, gp: GP, accuracy: Accuracy, context: Context
+    weights: Transformer,
+    added: Array | float,
+    gp: GP,
+    accuracy: Accuracy,
+    context: Context,
 ) -> Calibrated:
     """For any weights that hold the calibrated readout's channels at the end."""
     read = posterior.condition(weights, context)

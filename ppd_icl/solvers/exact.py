@@ -1,7 +1,5 @@
 """The closed form: the only solver whose answers come from a factorisation."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -25,7 +23,7 @@ class Exact(Solver):
     factor: Array
     whitened: Array
     rounding: rounding.Rounding
-    floor: Any
+    floor: Array | float
 
     def solve(self, queries: Array, joint: bool = False) -> Solution:
         rows, zero = self.context.first_target(), jnp.zeros(len(queries), jnp.int32)

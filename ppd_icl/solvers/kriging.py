@@ -29,7 +29,7 @@ from ppd_icl.transformer.weights import Head, Layer, Transformer, repeat
 SHARE = 1 / 8
 
 
-def combination(c: Any) -> Transformer:
+def combination(c: Array | float) -> Transformer:
     """One token-wise layer. `flat` holds c(1 − h), `level` βt, and `whole` ct."""
     h = {"one": 1, "flat": -1 / c}
     limit = Head(
@@ -49,11 +49,11 @@ class Kriged(Solver):
     """`inner` has one more target, the last, whose labels are all c."""
 
     inner: Any
-    c: Any
+    c: Array | float
     alone: Array
 
     @property
-    def floor(self) -> Any:
+    def floor(self) -> Array | float:
         return self.inner.floor
 
     def solve(self, queries: Array, joint: bool = False) -> Solution:
@@ -85,7 +85,9 @@ class Kriged(Solver):
         return Solution(f["mean"], f["variance"], errors, *counts, factors)
 
 
-def condition(inner: Condition, c: Any, alone: Array, context: Context) -> Kriged:
+def condition(
+    inner: Condition, c: Array | float, alone: Array, context: Context
+) -> Kriged:
     """For a kernel with the term c², which a query times `alone`, [d], sees alone."""
     y = jnp.column_stack([context.y, jnp.full_like(context.x[:, 0], c)])
     return Kriged(inner(dataclasses.replace(context, y=y)), c, alone)

@@ -31,7 +31,7 @@ class Mixed(Solver):
     evidence: Array
 
     @property
-    def floor(self) -> Any:
+    def floor(self) -> Array | float:
         return self.parts.floor.max()
 
     def solve(self, queries: Array, joint: bool = False) -> Solution:

@@ -5,8 +5,6 @@ A masked row changes nothing, so only the m rows that are not masked are gathere
 bounds are against the GP of those m rows. The search for them is no layer.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -29,7 +27,7 @@ class Nearest(Solver):
     gp: GP
     context: Context
     count: int = static()
-    floor: Any = 0.0
+    floor: Array | float = 0.0
 
     def nearest(self, query: Array) -> Array:
         """The rows that `Search` finds, by the distance to every row, [count]."""

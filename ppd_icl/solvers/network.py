@@ -24,7 +24,7 @@ class Scaling(NamedTuple):
 
     stretch: Any
     shift: Any
-    gain: Any
+    gain: Array | float
     level: Any
 
     def features(self, x: Array) -> Array:
@@ -63,7 +63,7 @@ class Learned(Solver):
     scaling: Scaling
     rows: Context
     referee: calibrated.Calibrated
-    floor: Any
+    floor: Array | float
 
     def solve(self, queries: Array, joint: bool = False) -> Solution:
         binned, normal = predict(self.model, self.rows, self.scaling.features(queries))

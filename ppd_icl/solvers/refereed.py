@@ -42,9 +42,9 @@ class Refereed(Solver):
     """The posterior describes a label times `gain`. The referee enters no answer."""
 
     posterior: posterior.Posterior
-    gain: Any
+    gain: Array | float
     referee: calibrated.Calibrated
-    floor: Any
+    floor: Array | float
 
     def solve(self, queries: Array, joint: bool = False) -> Solution:
         output = self.posterior.output(queries)
@@ -56,7 +56,11 @@ class Refereed(Solver):
 
 @jax.jit
 def condition(
-    weights: Transformer, gain: Any, gp: GP, accuracy: Accuracy, context: Context
+    weights: Transformer,
+    gain: Array | float,
+    gp: GP,
+    accuracy: Accuracy,
+    context: Context,
 ) -> Refereed:
     """`gain` takes the labels to the amplitude that the weights are made for."""
     read = posterior.condition(

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from ppd_icl.bounds import MomentErrors
 from ppd_icl.distributions import Normal
+from ppd_icl.support.arrays import Array
 from ppd_icl.tasks import Context
 
 # From rows to a `Solver`, or to any function from queries to a `Normal`. A wrapper that
@@ -27,27 +27,30 @@ class Solution(NamedTuple):
       log_probabilities: of a label, [q, C], from a network that has bins of its own.
     """
 
-    mean: Any
-    variance: Any
+    mean: Array
+    variance: Array
     errors: MomentErrors
-    depth: Any
-    layers: Any
-    factors: tuple[Any, Any] | None = None
-    settled: Any = None
-    log_probabilities: Any = None
+    depth: Array
+    layers: Array
+    factors: tuple[Array, Array] | None = None
+    settled: Array = None
+    log_probabilities: Array | None = None
 
 
 class Solver:
     """A pytree that has read its rows. As with a `Posterior`, call it on queries.
 
+    `PPDRegressor` takes a subclass as its `construction`, if that has a class method
+    `condition(gp, accuracy, context)` which returns an instance.
+
     Attributes:
       floor: about the worst relative error that no depth removes.
     """
 
-    floor: Any
+    floor: Array
 
     def solve(self, queries: Array, joint: bool = False) -> Solution:
-        """Queries are [q, d], and none may change another's answer."""
+        """The moments of f at queries [q, d]. No query may change another's answer."""
         raise NotImplementedError
 
     @jax.jit
@@ -61,5 +64,5 @@ def solve(posterior: Any, queries: Array, joint: bool = False) -> Solution:
     if isinstance(posterior, Solver):
         return posterior.solve(queries, joint)
     f, zero = posterior(queries), jnp.zeros(len(queries), jnp.int32)
-    unknown: Any = jnp.full_like(f.mean, jnp.inf)
+    unknown = jnp.full_like(f.mean, jnp.inf)
     return Solution(f.mean, f.variance, MomentErrors(unknown, unknown), zero, zero)

@@ -1,11 +1,10 @@
 """Which rows are held out together: at random, by group, by block, or by time."""
 
 import logging
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from sklearn.cluster import KMeans
 from sklearn.model_selection import GroupKFold, KFold, TimeSeriesSplit
 
@@ -18,7 +17,9 @@ Splits = list[tuple[NDArray, NDArray]]
 logger = logging.getLogger("ppd_icl")
 
 
-def _column(name: str, given: Any, x: NDArray, features: Features) -> pd.Series:
+def _column(
+    name: str, given: ArrayLike | str, x: NDArray, features: Features
+) -> pd.Series:
     """The values themselves, or the name of a feature."""
     if isinstance(given, str):
         require(
@@ -67,9 +68,9 @@ def make(
     features: Features,
     folds: int,
     seed: int,
-    groups: Any,
-    blocks: Any,
-    time: Any,
+    groups: ArrayLike | str | None,
+    blocks: int | None,
+    time: ArrayLike | str | None,
 ) -> Splits:
     """For each fold, the rows to fit on and the rows to predict."""
     require(
@@ -83,8 +84,8 @@ def make(
     else:
         codes = (
             pd.factorize(_column("groups", groups, x, features))[0]
-            if blocks is None
-            else _blocks(x, features, blocks, seed)
+            if groups is not None
+            else _blocks(x, features, blocks or 0, seed)
         )
         count = len(np.unique(codes))
         require(count > 1, "all rows are in one group; choose another column")

@@ -37,9 +37,9 @@ _GOLDEN_ANGLE = 2.399963
 class Form(NamedTuple):
     """Which κ a member has. Each field is 0 or 1, so a new form needs no program."""
 
-    is_product: Any = 0.0
-    is_squared: Any = 0.0
-    is_matern: Any = 0.0
+    is_product: Array | float = 0.0
+    is_squared: Array | float = 0.0
+    is_matern: Array | float = 0.0
 
 
 class Column(NamedTuple):
@@ -52,10 +52,10 @@ class Column(NamedTuple):
       line: λ, or 0 on a column that has no part in the line.
     """
 
-    scale: Any
-    share: Any
-    is_code: Any
-    line: Any
+    scale: Array
+    share: Array
+    is_code: Array
+    line: Array
 
 
 def _distance(column: Column, x: Array, y: Array) -> Array:
@@ -109,13 +109,13 @@ class Covariance:
             (self.values["columns"], *(a.T for a in x)),
         )
 
-        def group(total: Array, own: Any) -> Array:
+        def group(total: Array, own: tuple) -> Array:
             for k in range(size):
                 total = step(total, *jax.tree.map(lambda a, k=k: a[k], own))
             return total
 
         @jax.checkpoint
-        def if_used(total: Array, own: Any) -> tuple[Array, None]:
+        def if_used(total: Array, own: tuple) -> tuple[Array, None]:
             is_used = is_on & (own[0].scale > 0).any()
             return jax.lax.cond(is_used, group, lambda t, _: t, total, own), None
 
@@ -183,7 +183,7 @@ class Covariance:
 
         return jnp.moveaxis(jax.lax.map(one, (columns, x.T)), 0, 2)
 
-    def place(self, x: Any) -> Any:
+    def place(self, x: Array) -> Array:
         """Coordinates in which tokens that say most of each other are the nearest."""
         form, columns = self.values["form"], self.values["columns"]
         xp, x = namespace(self, x), x[:, :-2]

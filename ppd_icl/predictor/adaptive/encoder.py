@@ -7,7 +7,7 @@ a missing cell, is a *code*, and is the same in all three.
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from flax import struct
@@ -49,9 +49,9 @@ class Queries(NamedTuple):
         that the query is a copy of it, each [q].
     """
 
-    views: Any
-    copied: Any
-    chance: Any
+    views: Array
+    copied: Array
+    chance: Array
 
 
 class Rows(NamedTuple):
@@ -64,11 +64,11 @@ class Rows(NamedTuple):
       is_mark: whether a column is the mark of a missing cell, [columns].
     """
 
-    views: Any
-    doubts: Any
-    is_code: Any
-    is_read: Any
-    is_mark: Any
+    views: Array
+    doubts: Array
+    is_code: Array
+    is_read: Array
+    is_mark: Array
     scale: labels.Scale
     labels: labels.Labels
 
@@ -112,13 +112,13 @@ class Tokenizer:
       width: the number of columns with padding.
     """
 
-    centre: Any
-    scale: Any
-    knots: list[tuple[Any, Any]]
-    tamings: Any
-    keys: Any
-    copied: Any
-    chance: Any
+    centre: Array
+    scale: Array
+    knots: list[tuple[Array, Array]]
+    tamings: Array
+    keys: Array
+    copied: Array
+    chance: Array
     numbers: tuple[int, ...] = static()
     categories: tuple[int, ...] = static()
     marked: tuple[int, ...] = static()

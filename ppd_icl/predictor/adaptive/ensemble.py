@@ -1,7 +1,6 @@
 """The model, as a pytree that has read its rows, and `read`, which makes one."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
@@ -50,13 +49,13 @@ class Params:
     """
 
     members: dict[str, Setting]
-    pool: dict[str, Any]
-    factor: Any
-    excess: Any
-    kept: Any
+    pool: dict[str, Array]
+    factor: Array
+    excess: Array
+    kept: Array
     left_out: Summary
     spread: Setting | None = None
-    weights: Any = None
+    weights: Array = None
     limits: Limits | None = None
     neighbors: int | None = static(default=None)
 
@@ -104,7 +103,7 @@ def residuals(params: Params, rows: Rows) -> Array:
     return (t - params.left_out.mean) / params.left_out.sd
 
 
-def pooled(pool: dict[str, Any], moments: dict[str, Moments]) -> Summary:
+def pooled(pool: dict[str, Array], moments: dict[str, Moments]) -> Summary:
     """The members' weighted means, and the root of their weighted variances."""
     each = [jax.tree.map(lambda a, k=k: pool[k] * a, moments[k]) for k in moments]
     means, variance, noise = jax.tree.map(lambda *a: sum(a), *each)
@@ -130,7 +129,7 @@ class Ensemble:
     warp: Warp
     members: dict[str, Member]
     spread: Member | None
-    usual: Any
+    usual: Array
     heads: Heads
 
     def _histogram(

@@ -5,19 +5,20 @@ Blocks are taken as independent, which is a composite likelihood. A table of up 
 curvature are those of `fit/objectives.py`. None of this answers a query.
 """
 
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import Array
 from numpy.typing import NDArray
 
 from ppd_icl.fit.objectives import At, Local, Objective, solve
 from ppd_icl.kernels import matmul
 from ppd_icl.predictor.adaptive.members import Values
 from ppd_icl.predictor.adaptive.warp import Warp
+from ppd_icl.support.arrays import Array
 
 # The most rows in a block, and the most blocks.
 BLOCK, BLOCKS = 384, 16
@@ -33,11 +34,11 @@ class Problem(NamedTuple):
       is_warped: False if the labels are to be taken as they are.
     """
 
-    x: Any
-    doubts: Any
-    t: Any
-    typical: Any
-    is_warped: Any
+    x: Array
+    doubts: Array
+    t: Array
+    typical: Array
+    is_warped: Array
 
 
 def partition(places: NDArray, most: int) -> list[NDArray]:
@@ -68,10 +69,10 @@ class Evidence(Objective):
     """
 
     blocks: Problem
-    real: Any
-    count: Any
+    real: Array
+    count: Array
 
-    def memory(self, xp: Any) -> Any:
+    def memory(self, xp: ModuleType) -> Array:
         return xp.zeros((self.blocks.x.shape[2],) * 2, self.blocks.x.dtype)
 
     def _labels(self, bend: Array) -> Array:

@@ -49,10 +49,10 @@ class Summary(NamedTuple):
       leverage: the share of its variance that is not noise, [n].
     """
 
-    mean: Any
-    sd: Any
-    bins: Any
-    leverage: Any
+    mean: Array
+    sd: Array
+    bins: Array
+    leverage: Array
 
 
 class Score(NamedTuple):
@@ -146,8 +146,8 @@ class Heads:
     """
 
     rows: Summary
-    tags: Any
-    values: Any
+    tags: Array
+    values: Array
 
     @classmethod
     def of(

@@ -1,7 +1,5 @@
 """The model's answer: each query's own bins, which may be points or whole numbers."""
 
-from typing import Any
-
 from flax import struct
 
 from ppd_icl.support.arrays import Array, namespace
@@ -21,13 +19,13 @@ class Histogram:
         halfway between whole numbers, and a bin's mass is on those inside it.
     """
 
-    edges: Any
-    masses: Any
-    step: Any
+    edges: Array
+    masses: Array
+    step: Array
 
     runs_in_numpy = True
 
-    def _each(self, value: Any) -> Array:
+    def _each(self, value: Array) -> Array:
         """One number, or one for each query, as a column."""
         return namespace(self, value).broadcast_to(value, self.step.shape)[:, None]
 
@@ -39,11 +37,11 @@ class Histogram:
     def _middles(self) -> Array:
         return (self.edges[:, 1:] + self.edges[:, :-1]) / 2
 
-    def _per_width(self, value: Array, otherwise: Any = 0) -> Array:
+    def _per_width(self, value: Array, otherwise: Array = 0) -> Array:
         xp, widths = namespace(self, value), self._widths
         return xp.where(widths > 0, value / xp.where(widths > 0, widths, 1), otherwise)
 
-    def _shares_below(self, y: Any) -> Array:
+    def _shares_below(self, y: Array) -> Array:
         """How much of each bin lies at or below y."""
         xp, y = namespace(self, y), self._each(y)
         y = xp.where(self.step[:, None], xp.floor(y) + 0.5, y)
@@ -67,15 +65,15 @@ class Histogram:
         """The standard deviation, [q], in the target's units."""
         return self.variance**0.5
 
-    def cdf(self, y: Any) -> Array:
+    def cdf(self, y: Array) -> Array:
         """P(Y ≤ y), for one y or one for each query."""
         return (self.masses * self._shares_below(y)).sum(1).clip(0, 1)
 
-    def survival(self, y: Any) -> Array:
+    def survival(self, y: Array) -> Array:
         """P(Y > y), which keeps its digits in the upper tail."""
         return (self.masses * (1 - self._shares_below(y))).sum(1).clip(0, 1)
 
-    def probability(self, y: Any) -> Array:
+    def probability(self, y: Array) -> Array:
         """P(Y = y), which is 0 unless y is an atom or the labels are whole numbers."""
         xp, y = namespace(self, y), self._each(y)
         low, high = self.edges[:, :-1], self.edges[:, 1:]
@@ -83,7 +81,7 @@ class Histogram:
         shares = self._per_width(self.step[:, None] * is_inside, y == low)
         return (self.masses * shares).sum(1)
 
-    def log_density(self, y: Any) -> Array:
+    def log_density(self, y: Array) -> Array:
         """The log of the density at y, or of y's probability if that is greater."""
         xp, at = namespace(self, y), self._each(y)
         is_inside = (self.edges[:, :-1] < at) & (at <= self.edges[:, 1:])
@@ -91,7 +89,7 @@ class Histogram:
         found = xp.maximum(density, self.probability(y))
         return xp.where(found > 0, xp.log(xp.where(found > 0, found, 1)), -xp.inf)
 
-    def quantile(self, level: Any) -> Array:
+    def quantile(self, level: Array) -> Array:
         """The least y with P(Y ≤ y) ≥ level, for one level or one for each query."""
         xp, sums = namespace(self, level), self.masses.cumsum(1)
         wanted = self._each(level) * sums[:, -1:]
@@ -103,7 +101,7 @@ class Histogram:
         y = high - (high - low) * (above / mass).clip(0, 1)
         return xp.where(self.step, xp.maximum(xp.ceil(y - 0.5), low + 0.5), y) + 0.0
 
-    def crps(self, y: Any) -> Array:
+    def crps(self, y: Array) -> Array:
         """The continuous ranked probability score, E|Y − y| − ½ E|Y − Y′|."""
         xp, y, step = namespace(self, y), self._each(y), self.step[:, None]
         low, high = self.edges[:, :-1], self.edges[:, 1:]

@@ -1,7 +1,5 @@
 """What the labels themselves say: their range, their atoms, and bins that hold them."""
 
-from typing import Any
-
 import numpy as np
 from flax import struct
 from numpy.typing import NDArray
@@ -37,11 +35,11 @@ class Scale:
       typical: evenly spaced quantiles of the labels, on a scale from 0 to 1.
     """
 
-    low: Any
-    span: Any
-    step: Any
-    edges: Any
-    typical: Any
+    low: Array
+    span: Array
+    step: Array
+    edges: Array
+    typical: Array
 
     def unit(self, y: Array) -> Array:
         """Labels on the scale where the rows' run from 0 to 1."""
@@ -59,11 +57,11 @@ class Labels:
       gaps: to the next distinct label below and above, or infinite, [n, 2].
     """
 
-    y: Any
-    bin: Any
-    coarse_bin: Any
-    is_atom: Any
-    gaps: Any
+    y: Array
+    bin: Array
+    coarse_bin: Array
+    is_atom: Array
+    gaps: Array
 
 
 def _edges(y: NDArray, atoms: NDArray, span: float, step: float) -> NDArray:

@@ -39,7 +39,7 @@ DEPTH = 21
 class Kind(NamedTuple):
     """What sets a member apart: its view of the numbers, and its kernel's form."""
 
-    view: Any
+    view: Array
     form: Form
 
 
@@ -61,13 +61,13 @@ class Values(NamedTuple):
       bar: how much error in the label a unit of error in a filled cell brings.
     """
 
-    bend: Any
-    amplitude: Any
-    noise: Any
-    line: Any
-    lengthscale: Any
-    share: Any
-    bar: Any
+    bend: Array
+    amplitude: Array
+    noise: Array
+    line: Array
+    lengthscale: Array
+    share: Array
+    bar: Array
 
 
 def gp_of(form: Form, values: Values, is_code: Array) -> GP:
@@ -93,8 +93,8 @@ class Setting:
 
     kind: Kind
     values: Any
-    directions: Any
-    is_code: Any
+    directions: Array
+    is_code: Array
 
     def columns(self, views: Array, extra: Array) -> Array:
         """What the member reads of tokens [n, views, columns], with `extra` added."""
@@ -122,9 +122,9 @@ class Moments(NamedTuple):
       noise: the noise's part of that variance, [n].
     """
 
-    means: Any
-    variance: Any
-    noise: Any
+    means: Array
+    variance: Array
+    noise: Array
 
 
 def mixed(weights: Array, parts: Moments) -> Moments:
@@ -146,7 +146,7 @@ class Member:
 
     setting: Setting
     posteriors: Any
-    noises: Any
+    noises: Array
     neighbors: int | None = static()
 
     @sharding.quickly_compiled

@@ -1,6 +1,6 @@
 """The heads' two sets of bins as one histogram, in the target's own units."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from flax import struct
 
@@ -23,9 +23,9 @@ class Limits:
       atoms: 1 on the floor's bin, and on the ceiling's, [2, `BINS` + 2].
     """
 
-    kept: Any
-    sent: Any
-    atoms: Any
+    kept: Array
+    sent: Array
+    atoms: Array
 
 
 class Placed(NamedTuple):
@@ -36,8 +36,8 @@ class Placed(NamedTuple):
       sd: about each of those, [q].
     """
 
-    means: Any
-    sd: Any
+    means: Array
+    sd: Array
 
 
 def _between(masses: Array, places: Array) -> Array:

@@ -4,6 +4,7 @@
 normal. A vector's entries share a centre, so they stay together until rows part them.
 """
 
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -41,17 +42,17 @@ class MemberSpace:
     """
 
     form: Form
-    low: Any
-    high: Any
-    is_code: Any
-    is_read: Any
+    low: Array
+    high: Array
+    is_code: Array
+    is_read: Array
 
     @property
     def is_free(self) -> NDArray:
         """Whether each entry of θ is fitted."""
         return self.low < self.high
 
-    def ends(self, xp: Any = np) -> tuple[Array, Array]:
+    def ends(self, xp: ModuleType = np) -> tuple[Array, Array]:
         """θ's lower and upper bounds."""
         return self.low, self.high
 
@@ -99,12 +100,12 @@ class Prior(NamedTuple):
 class _Entry(NamedTuple):
     """One hyperparameter's part of a `Prior` and of its space. Fields broadcast."""
 
-    centre: Any
-    own: Any
-    low: Any
-    high: Any
-    shared: Any = 0.0
-    is_free: Any = True
+    centre: Array
+    own: Array
+    low: Array
+    high: Array
+    shared: Array = 0.0
+    is_free: Array = True
 
 
 def _entries(kind: Kind, rows: Rows, extra: int, bends: tuple[float, float]) -> Values:

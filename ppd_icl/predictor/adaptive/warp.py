@@ -8,8 +8,6 @@ Beyond the labels it goes on in a straight line. Its inverse therefore never mak
 tail heavier, and every mean and variance is finite.
 """
 
-from typing import Any
-
 import numpy as np
 from flax import struct
 from numpy.typing import NDArray
@@ -21,12 +19,12 @@ from ppd_icl.support.arrays import Array, namespace
 class Warp:
     """The transform with one bend, followed by (value − centre)/scale."""
 
-    bend: Any
-    centre: Any = 0.0
-    scale: Any = 1.0
+    bend: Array
+    centre: Array = 0.0
+    scale: Array = 1.0
 
     @classmethod
-    def of(cls, bend: Any, t: Array) -> "Warp":
+    def of(cls, bend: Array, t: Array) -> "Warp":
         """The transform that gives the labels t the mean 0 and the sd 1."""
         xp, bent = namespace(bend, t), cls(bend)(t)
         return cls(bend, bent.mean(), xp.sqrt(xp.where(bent.var() > 0, bent.var(), 1)))
