@@ -9,7 +9,7 @@ import pytest
 from support import ROOT
 
 import ppd_icl
-from ppd_icl import constructions, kernels
+from ppd_icl import constructions, kernels, likelihoods
 from ppd_icl.gp import priors
 from ppd_icl.models import families
 
@@ -70,6 +70,23 @@ def test_no_two_classes_share_a_name():
         if isinstance(node, ast.ClassDef)
     )
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_no_code_tests_which_built_in_part_or_estimator_it_was_given():
+    parts = {*constructions.CONSTRUCTIONS, *kernels.KERNELS, *priors.PRIORS}
+    parts |= {name.upper() for name in likelihoods.LIKELIHOODS}
+    parts |= {"PPDRegressor", "PPDClassifier", "AdaptiveRegressor"}
+    parts |= {"PlainModel", "AdaptiveModel"}
+    studies = set(PACKAGE.glob("experiments/**/*.py"))  # They name the paper's priors.
+    for path in {*PACKAGE.rglob("*.py"), *ROOT.glob("launch/*.py")} - studies:
+        for node in ast.walk(ast.parse(path.read_text())):
+            tested = []
+            if isinstance(node, ast.Compare):
+                tested = [node.left, *node.comparators]
+            elif isinstance(node, ast.Call) and ast.unparse(node.func) == "isinstance":
+                tested = node.args[1:]
+            names = {ast.unparse(each).rpartition(".")[2] for each in tested}
+            assert not names & parts, f"{path}:{node.lineno}"
 
 
 def test_no_code_compares_the_name_of_a_construction_family_prior_or_kernel():

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import struct
 from support import oracle, problem
 
 import ppd_icl
@@ -20,11 +21,13 @@ from ppd_icl import (
     kernels,
     repeat,
 )
+from ppd_icl.bounds import MomentErrors
 from ppd_icl.constructions import CONSTRUCTIONS, mixture
 from ppd_icl.gp import exact, priors
 from ppd_icl.models import families
 from ppd_icl.models.family import Family, HeadOutput
 from ppd_icl.models.model import predict
+from ppd_icl.solvers.solver import Solution, Solver
 from ppd_icl.transformer import literal
 
 GP, CONTEXT, QUERIES = problem(q=8)
@@ -165,6 +168,85 @@ def test_a_new_family_trains_is_stored_and_is_evaluated(monkeypatch, tmp_path):
     np.testing.assert_allclose(variance, 1.04, rtol=0.2)
     table = ppd_icl.evaluate(model, [8]).set_index("metric")
     assert table.value.coverage_90 == pytest.approx(0.9, abs=0.05)
+
+
+@struct.dataclass
+class Dense(Solver):
+    """A user's solver, whose mean is off by `shift` and says so."""
+
+    gp: ppd_icl.GP
+    rows: ppd_icl.Context
+    floor: float = 0.0
+    shift = 0.0
+
+    @classmethod
+    def condition(cls, gp, accuracy, context):
+        return cls(gp, context.first_target())
+
+    def solve(self, queries, joint=False):
+        label = exact.posterior(self.gp, self.rows, queries)
+        mean, variance = label.mean[:, None], label.variance[:, None] - self.gp.noise**2
+        errors, none = (
+            MomentErrors(self.shift + 0 * mean, 0 * mean),
+            jnp.zeros(len(mean)),
+        )
+        return Solution(mean + self.shift, variance, errors, none, none)
+
+
+@struct.dataclass
+class Shifted(Dense):
+    shift = 0.1
+
+
+def test_a_users_solver_answers_and_its_own_bound_decides_the_certificate(tmp_path):
+    fitted, truth = fit(construction=Dense), oracle(GP, CONTEXT, QUERIES)
+    found = fitted.predict_distribution(QUERIES)
+    chex.assert_trees_all_close(
+        (found.mean, found.sd**2), (truth.mean, truth.variance), atol=1e-5
+    )
+    assert found.certified.all() and fitted.construction_ == f"{__name__}:Dense"
+    fitted.save(path := tmp_path / "m.json")
+    again = PPDRegressor.load(path, allow=[fitted.construction_])
+    np.testing.assert_array_equal(again.predict(QUERIES), found.mean)
+    with pytest.warns(ppd_icl.PPDWarning, match="8 of 8 queries are not certified"):
+        shifted = fit(construction=Shifted).predict(QUERIES)
+    np.testing.assert_allclose(shifted - found.mean, 0.1 * 1.2)
+
+
+@pytest.mark.parametrize("options", [{"neighbors": 5}, {"bins": 512}, {"latent": True}])
+def test_a_users_solver_works_with_the_options_around_it(options):
+    bars = np.linspace(0.1, 0.5, len(CONTEXT.y))
+    found, expected = (
+        PPDRegressor(**GIVEN, **options, **own)
+        .fit(CONTEXT.x, CONTEXT.y, noise_sd=bars)
+        .predict(QUERIES, return_std=True)
+        for own in ({"construction": Dense}, {"exact": True})
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-8)
+
+
+def test_what_a_users_solver_lacks_is_refused_by_name():
+    with pytest.warns(ppd_icl.PPDWarning, match="no layers, so depth is ignored"):
+        fitted = fit(construction=Dense, depth=8)
+    with pytest.raises(InputError, match="gives no `factors`"):
+        fitted.predict(QUERIES, return_cov=True)
+    assert not hasattr(fitted, "weights_")
+    with pytest.raises(InputError, match="of your own needs normal noise"):
+        fit(construction=Dense, likelihood="student_t")
+    with pytest.raises(InputError, match="gave moments for 1 of 2 targets"):
+        both = np.column_stack([CONTEXT.y, -CONTEXT.y])
+        PPDRegressor(**GIVEN, construction=Dense).fit(CONTEXT.x, both).predict(QUERIES)
+
+
+def test_batches_change_no_answer_and_give_one_warning(monkeypatch):
+    fitted = fit(construction=Shifted)
+    with pytest.warns(ppd_icl.PPDWarning):
+        whole = fitted.predict_distribution(QUERIES)
+    monkeypatch.setattr("ppd_icl.predictor.model.BATCH", 3)
+    with pytest.warns(ppd_icl.PPDWarning, match="8 of 8 queries") as caught:
+        found = fitted.predict_quantiles(QUERIES, [0.2])
+    np.testing.assert_allclose(found[:, 0], whole.quantile(0.2))
+    assert len(caught) == 1
 
 
 def test_a_solver_is_prepared_at_fit_and_never_again(monkeypatch):

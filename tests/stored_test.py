@@ -92,6 +92,28 @@ def test_an_earlier_adaptive_model_is_fitted_again_from_all_that_it_stored():
     assert np.all((low < found[:, 1]) & (found[:, 1] < high))
 
 
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("PPDRegressor", "regressor-targets-v4"),
+        ("PPDClassifier", "classifier-v2"),
+        ("AdaptiveRegressor", "adaptive-v2"),
+    ],
+)
+def test_the_newest_formats_are_written_as_they_were_stored(kind, name, tmp_path):
+    getattr(ppd_icl, kind).load(STORED / f"{name}.json").save(tmp_path / "m.json")
+    old, new = (
+        json.loads(path.read_text())
+        for path in (STORED / f"{name}.json", tmp_path / "m.json")
+    )
+    assert old.keys() == new.keys()
+    assert old.pop("params").items() <= new["params"].items()
+    for key in old.keys() - {"rows", "fitted", "digest"}:
+        assert new[key] == old[key], key
+    before, after = (storage.unpack(each["rows"]) for each in (old, new))
+    np.testing.assert_equal({"numbers": 0} | after, before | {"numbers": 0})
+
+
 def test_other_files_are_refused(tmp_path):
     with pytest.raises(ppd_icl.InputError, match="is not a ppd-icl model"):
         ppd_icl.load_model(STORED / "regressor-v1.json")

@@ -80,7 +80,9 @@ def in_words(found: Findings, ensemble: Ensemble, encoder: Encoder) -> list[str]
     """Four lines: the model, the target, the predictive sd, and the coverage."""
     own, (low, high) = ensemble.params, found.sds
     weights = found.members.weight.sort_values(ascending=False)
-    kernels = (f"{_KERNELS[k]} {w:.0%}" for k, w in weights.items() if w >= 0.005)
+    kernels = (
+        f"{_KERNELS.get(k, k)} {w:.0%}" for k, w in weights.items() if w >= 0.005
+    )
     model = f"an average of Gaussian processes, with the kernels {', '.join(kernels)}"
     if (draws := len(next(iter(own.members.values())).values.noise)) > 1:
         model += f"; each over {draws} posterior draws of its hyperparameters"

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from sklearn.utils import check_random_state
 
 from ppd_icl.distributions import Normal
-from ppd_icl.errors import require, warn
+from ppd_icl.errors import require
 from ppd_icl.fit import maximize
 from ppd_icl.gp.neighbors import Search
 from ppd_icl.predictor import diagnostics, runner
@@ -58,17 +58,6 @@ class AdaptiveSpec(Spec):
         )
 
 
-def _warn_about_labels(table: Table) -> None:
-    y = table.y
-    row = abs(y - np.median(y)).argmax()
-    diagnostics.warn_if_constant(is_flat := is_constant(y))
-    if not is_flat and len(y) >= 10 and np.ptp(y) > 100 * np.ptp(np.delete(y, row)):
-        warn(
-            f"the label {y[row]:g} in row {table.rows[row]} lies over 100 times as far "
-            "out as the others spread, and blurs all answers; correct or remove it"
-        )
-
-
 def _encoder(table: Table, seed: int, neighbors: int | None) -> Encoder:
     """A table with neighbours may have millions of rows, so it gets little padding."""
     categories = list(table.features.schema.levels)
@@ -106,7 +95,8 @@ class AdaptiveModel(TableModel):
         require(n > 1, "one row (1 sample) is too few to fit; add rows")
         if count is None or count >= n - 1:
             count = NEIGHBORS if n > DENSE_ROWS else None
-        _warn_about_labels(table)
+        diagnostics.warn_if_constant(is_constant(table.y))
+        diagnostics.warn_if_far_out(table)
         seed = int(check_random_state(spec.random_state).randint(2**31))
         encoder = _encoder(table, seed, count)
         if count:

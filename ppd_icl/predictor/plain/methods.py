@@ -27,7 +27,7 @@ from ppd_icl.kernels import GP
 from ppd_icl.likelihoods.record import Likelihood
 from ppd_icl.models.model import Model
 from ppd_icl.solvers import approximate, audited, calibrated, exact, refereed
-from ppd_icl.solvers.solver import Condition
+from ppd_icl.solvers.solver import Condition, Solver
 from ppd_icl.support import limits, naming, sharding
 from ppd_icl.tasks import Context, padded_size
 from ppd_icl.transformer import checks, posterior
@@ -197,6 +197,18 @@ class Method:
         return job.place(Partial(function, weights, *given))
 
 
+def _answering_all(condition: Condition, rows: Context) -> Solver:
+    """A user's solver. One that dropped a target would have its answers broadcast."""
+    solver, count = condition(rows), rows.y.shape[1]
+    shape = jax.eval_shape(solver.solve, rows.x[:1]).mean.shape
+    require(
+        shape == (1, count),
+        f"the solver gave moments for {np.prod(shape)} of {count} targets; return them "
+        "as [queries, targets], and note that prior_mean=estimated adds one",
+    )
+    return solver
+
+
 class OwnSolver(Method):
     """A user's subclass of `Solver`, which stands in the place of a construction."""
 
@@ -208,8 +220,8 @@ class OwnSolver(Method):
         return None
 
     def condition(self, job: Job, weights: None) -> Condition:
-        solver: Any = self.construction.build
-        return job.place(Partial(solver.condition, job.gp, job.accuracy))
+        own = Partial(self.construction.build.condition, job.gp, job.accuracy)  # type: ignore[attr-defined]
+        return Partial(_answering_all, job.place(own))
 
 
 class Factorized(OwnSolver):
