@@ -211,7 +211,7 @@ class TableModel(abc.ABC):
 
     @abc.abstractmethod
     def _function(self, dtype: np.dtype) -> tuple[Callable[[Array], Any], bool]:
-        """The pytree for `posterior`, and whether it is the one that `predict` runs."""
+        """The JAX function for `posterior`, and whether `predict` has its solver."""
 
     @abc.abstractmethod
     def _moments(self, x: NDArray) -> Normal:

@@ -105,7 +105,7 @@ class Predictive:
         converged: NDArray | bool,
         binned: Binned | None = None,
     ) -> "Predictive":
-        """Answers that no exact GP judges, so that none is certified."""
+        """A `Predictive` whose `error` is infinite, so that nothing is certified."""
         bounds = np.full(answered.shape, np.inf), np.zeros_like(answered)
         counts, converged = (depth, layers), converged & answered
         return cls(distribution, log, answered, *bounds, *counts, converged, binned)

@@ -58,7 +58,7 @@ Errors = dict[TrialRows, NDArray]
 
 
 def task(gp: GP, rows: int, seed: Any, spread: Any, offset: Any) -> Task:
-    """A table with labels from the GP. `Rows` explains the spread and the offset."""
+    """A table with labels from the GP. `TrialRows` explains the last two."""
     d, keys = len(gp.lengthscale), jax.random.split(jax.random.key(seed))
     x = spread * jax.random.normal(keys[0], (rows + QUERIES, d)) / 0.8 + offset
     x *= gp.lengthscale[None] / d**0.5

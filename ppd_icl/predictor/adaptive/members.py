@@ -43,6 +43,8 @@ class Kind(NamedTuple):
     form: Form
 
 
+# The order matters. The first member fits the labels' transform, and one that follows a
+# Matérn also reads the directions along which that one's mean changes most.
 KINDS = {
     "product": Kind(TAMED, Form(is_product=1.0)),
     "stepped": Kind(RANKS, Form()),

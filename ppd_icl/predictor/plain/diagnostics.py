@@ -151,10 +151,10 @@ _misses = jax.vmap(neighbors.miss, (None, 0))
 
 
 def _left_out(gp: GP, rows: Context) -> tuple[NDArray, NDArray, NDArray, NDArray]:
-    """Some rows; by how much their neighbours miss each, and in sd; and a fair sample.
+    """The places of some rows, their neighbours' misses, those in sd, and a mask.
 
     Of a large table these are the most extreme labels, and as many spread evenly. The
-    last result is True on those.
+    mask is True on the latter, which are a fair sample.
     """
     n, half = len(rows.y), _CHECKED // 2
     checked = even = np.arange(n)

@@ -113,7 +113,8 @@ class TableKernel(NamedTuple):
     def gps(self, known: Values, given: Given, n: int) -> tuple[Units, list[GP]]:
         """The GP with these hyperparameters, or a mixture's for n rows; and its units.
 
-        Those units have any fitted prior mean, and any map that lifts a formula.
+        Those units have any fitted prior mean, and for a sum or a product of kernels
+        the map from the features to the columns that its terms read.
         """
         values = {k: np.ravel(known[k]) / self.scales[k] for k in self.ranges}
         noise, units = self.standard(known).get("noise", [np.float64(1)])[0], self.units

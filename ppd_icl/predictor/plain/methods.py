@@ -77,9 +77,10 @@ class Job(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Method:
-    """Any construction, at a given depth or as deep as each query needs.
+    """A way to solve a GP. This base class runs any construction.
 
-    Each other method is a subclass, which says where it differs.
+    It does so at a given depth, or as deep as each query needs. Each other method is a
+    subclass, which says where it differs.
 
     Attributes:
       depth: kernel-attention layers, or None for as many as reach the tolerance.
@@ -87,7 +88,7 @@ class Method:
       stand_in: a method with one depth for all queries, which `posterior_` may run.
       model: the trained model that it runs, if any.
       words: what a message calls the method.
-      no_weights: if it runs no `Transformer`, its name and the cure, for a message.
+      no_weights: for a method with no weights, its name and a cure, to use in errors.
       approximates: it takes any likelihood, and so has no bound on its errors.
       is_exact: it is the closed form, which a certificate compares others with.
       is_audited: all queries share a cache, whose error is measured once.
@@ -130,11 +131,6 @@ class Method:
     def stops(self) -> bool:
         """Whether a query finds its own depth inside the forward pass."""
         return self.depth_varies and self.construction.can_stop
-
-    @property
-    def is_light(self) -> bool:
-        """Whether a chunk of queries takes little memory, however many the rows."""
-        return self.is_audited or self.approximates
 
     def merges_repeats(self, likelihood: Likelihood) -> bool:
         """Whether neighbours with the same features can be one row, with no loss."""
@@ -182,7 +178,7 @@ class Method:
         return None, 0
 
     def weights(self, job: Job, depth: int) -> Transformer | None:
-        """The transformer for the job's GP. `depth` serves if it knows no better."""
+        """Builds the weights for the job's GP. A subclass may choose its own depth."""
         gp = sharding.cast(job.gp, job.dtype)  # On a device, each weight is a program.
         return self.construction.build(gp, depth, **self.keywords)
 
@@ -224,12 +220,15 @@ class OwnSolver(Method):
         return Partial(_answering_all, job.place(own))
 
 
-class Factorized(OwnSolver):
+class Factorized(Method):
     """The closed form, from a Cholesky factor."""
 
     name = words = "exact"
     no_weights = "the closed form", "leave exact out"
-    is_exact = True
+    is_exact, depth_varies, has_joint = True, False, True
+
+    def weights(self, job: Job, depth: int) -> None:
+        return None
 
     def room(self, n: int, is_growing: bool) -> tuple[int, float]:
         return super().room(n, is_growing)[0], 3

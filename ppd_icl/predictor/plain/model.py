@@ -339,7 +339,7 @@ class PlainModel(TableModel):
         return self._in_units(self.solver.solve(x * alone)).mean[0, ..., 0][()]
 
     def shown(self, name: str, value: NDArray | float) -> Any:
-        """A hyperparameter as a user sees it: for each target, and else as a number."""
+        """A hyperparameter for display: an array for lengthscales or several values."""
         if role_of(name) in ("amplitude", "noise"):
             value = self.units.ratios * np.ravel(value)[0]
         is_vector = "lengthscale" in name or np.size(value) > 1

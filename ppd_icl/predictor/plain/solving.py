@@ -221,6 +221,7 @@ class TableSolver:
         self, solver: Solver, queries: NDArray, advance: runner.Advance, joint: bool
     ) -> Solution:
         job, method = self.job, self.method
+        is_cached = method.is_audited or method.approximates
         found = runner.run(
             functools.partial(solve_chunk, job.mesh, joint, solver),
             (queries,),
@@ -228,7 +229,7 @@ class TableSolver:
             job.mesh,
             lambda x: (x, self.near(x)) if job.neighbors else (x,),
             advance,
-            is_light=method.is_light or bool(job.neighbors) or job.rows <= FEW_ROWS,
+            is_light=is_cached or bool(job.neighbors) or job.rows <= FEW_ROWS,
             is_batched=method.is_exact and bool(job.neighbors),
         )
         moments = jax.tree.map(lambda a: np.atleast_3d(a).astype(float), found[:3])
@@ -278,7 +279,7 @@ def _with_one_noise(
 ) -> tuple[list[GP], Context, float]:
     """The same problem with repeats merged, and with error bars in the kernel.
 
-    The last result is by how much its noise variance exceeds a new label's.
+    Returns the GPs, the rows, and the rows' noise variance less a new label's.
     """
     noise, method = gps[0].noise, spec.method
     if spec.neighbors and method.merges_repeats(spec.target.likelihood):

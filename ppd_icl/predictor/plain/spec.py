@@ -18,7 +18,10 @@ from ppd_icl.tables.table import Table
 
 
 class MixtureGrid(NamedTuple):
-    """A mixture's settings in the table's units. None lays three around the fit."""
+    """A mixture's settings in the table's units.
+
+    If an axis is None, three values around the fitted one are used.
+    """
 
     lengthscales: NDArray | None
     noises: NDArray | None
@@ -88,7 +91,8 @@ class PlainSpec(Spec):
 
     Attributes:
       given: what the fit is told.
-      methods: the ways to solve it, in the order to try them. All can do the same.
+      methods: the ways to solve it, in the order to try them. All have the same
+        abilities, so only the first is checked.
       dtype: the precision that was asked for, or None for float32 where it is safe.
     """
 
