@@ -139,9 +139,11 @@ print(time.perf_counter() - start)
 """
 
 _SCRIPTS = {
-    "AdaptiveRegressor": """
-from ppd_icl import AdaptiveRegressor
-AdaptiveRegressor().fit(x, y).predict_quantiles(queries, [0.05, 0.95])""",
+    name: f"""
+from ppd_icl import {name}
+{name}().fit(x, y).predict_quantiles(queries, [0.05, 0.95])"""
+    for name in ("PPDRegressor", "AdaptiveRegressor")
+} | {
     "scikit-learn": """
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 kernel = 1.0 * kernels.RBF(np.ones(8)) + kernels.WhiteKernel(0.1)
@@ -164,8 +166,10 @@ def _first_answers() -> Iterator[Measurement]:
             return float(subprocess.check_output(command, env=env))
 
         turns = [list(map(seconds, _SCRIPTS.values())) for _ in range(3)]
-    work = "concrete (600 × 8), from imports to 400 intervals, AdaptiveRegressor"
-    yield from _compared(work, *np.median(turns, 0))
+    *ours, theirs = np.median(turns, 0)
+    for name, own in zip(_SCRIPTS, ours, strict=False):
+        work = f"concrete (600 × 8), from imports to 400 intervals, {name}"
+        yield from _compared(work, own, theirs)
 
 
 def run() -> Iterator[Measurement]:

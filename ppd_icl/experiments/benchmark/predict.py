@@ -131,6 +131,8 @@ def _whole_command() -> Iterator[Measurement]:
     ratio = timed["ours"].seconds / timed["theirs"].seconds
     yield work, "time / a scikit-learn script's", ratio, ""
     yield work, "first run's extra time", timed["ours"].compile_seconds, "s"
+    first = ratio + timed["ours"].compile_seconds / timed["theirs"].seconds
+    yield work, "first run's time / the script's", first, ""
     yield work, "worst gap to it", gap, "sd"
 
 
