@@ -114,6 +114,12 @@ def test_the_newest_formats_are_written_as_they_were_stored(kind, name, tmp_path
     np.testing.assert_equal({"numbers": 0} | after, before | {"numbers": 0})
 
 
+def test_a_refused_change_to_an_earlier_adaptive_model_tells_of_no_fit(recwarn):
+    with pytest.raises(ppd_icl.InputError, match="bins is 1"):
+        ppd_icl.AdaptiveRegressor.load(STORED / "adaptive-v1.json", bins=1)
+    assert not recwarn
+
+
 def test_other_files_are_refused(tmp_path):
     with pytest.raises(ppd_icl.InputError, match="is not a ppd-icl model"):
         ppd_icl.load_model(STORED / "regressor-v1.json")

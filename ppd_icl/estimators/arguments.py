@@ -116,11 +116,11 @@ class Arguments:
         construction = self._construction(target)
         neighbors = self._neighbors(construction, table)
         ways = self._methods(construction, bool(neighbors))
-        if model := self._checkpoint():
-            ways = (trained.method_of(model, target.latent),)
+        if self.checkpoint is not None:
+            ways = (self._trained(self.checkpoint, construction),)
         return PlainSpec(
             target=target,
-            given=self._given(construction, model, table),
+            given=self._given(construction, ways[0].model, table),
             methods=ways,
             neighbors=neighbors,
             tolerance=tolerance,
@@ -186,14 +186,16 @@ class Arguments:
         method = dataclasses.replace(method, stand_in=cached)
         return (method,) if is_local else (cached, method)
 
-    def _checkpoint(self) -> Model | None:
-        if (model := self.checkpoint) is None:
-            return None
+    def _trained(self, source: Model | files.PathLike, named: Construction) -> Method:
+        model = source if isinstance(source, Model) else load_model(source)
+        method = trained.method_of(model, self.latent)
+        # The construction that referees the checkpoint may be named, to no effect.
         require(
-            (self.construction, self.depth, self.exact) == ("auto", "auto", False),
+            (self.construction == "auto" or named == method.construction)
+            and (self.depth, self.exact) == ("auto", False),
             "a checkpoint has its own layers; leave out construction, depth and exact",
         )
-        return model if isinstance(model, Model) else load_model(model)
+        return method
 
     def _given(
         self, construction: Construction, model: Model | None, table: Table | None

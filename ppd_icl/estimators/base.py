@@ -51,7 +51,7 @@ class Estimator(BaseEstimator):
     FORMAT: ClassVar[storage.Format]
 
     def spec_for(self, table: Table | None = None) -> Spec:
-        """The arguments, checked; and settled for a table, if one is given."""
+        """Checks the arguments. With a table, settles defaults that depend on it."""
         raise NotImplementedError
 
     def table_of(
@@ -145,7 +145,7 @@ class Regressor(CheckedScore, RegressorMixin, Estimator, Generic[_Model]):
         is_whole: bool = False,
         **given: ArrayLike | None,
     ) -> list[_Summary]:
-        """A summary of each batch of the queries. Every prediction comes through here.
+        """Checks the queries, summarises each batch's answers, and warns once.
 
         Args:
           is_whole: the queries are one batch, however large their distributions are.

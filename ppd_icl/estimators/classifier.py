@@ -156,6 +156,7 @@ class PPDClassifier(CheckedScore, ClassifierMixin, Estimator):
           X: the queries, [q, features]. A DataFrame's columns are matched by name.
         """
         check_is_fitted(self)
+        inputs.queries_of(self, X, self.estimators_[0].model_.table.features)
         each = [model.predict_distribution(X) for model in self.estimators_]
         log_p = [predictive.log_density(1) for predictive in each]
         log_p = [each[0].log_density(0), *log_p] if len(each) == 1 else log_p

@@ -38,14 +38,14 @@ class Format(NamedTuple):
 
     Attributes:
       name, version: its `format`, and the newest `format_version`.
-      migrate: takes the path and a file's entries, and brings those up to date.
+      migrate: brings a file's entries up to date, and returns any warning for its user.
       fixed: the arguments that `load` cannot change.
       has_digest: it ends with a digest of all its entries.
     """
 
     name: str
     version: int
-    migrate: Callable[[files.PathLike, Entries], None]
+    migrate: Callable[[Entries], str | None]
     fixed: Collection[str] = _FITTED_WITH
     has_digest: bool = False
 
@@ -69,7 +69,7 @@ def restored_values(stored: Entries) -> Values:
     return values
 
 
-def _migrate_regressor(path: files.PathLike, stored: Entries) -> None:
+def _migrate_regressor(stored: Entries) -> None:
     version, arguments = stored["format_version"], stored["params"]
     if version < 2:  # It had no rows but those that it was fitted on.
         stored["fitted_rows"] = len(stored["y"])
@@ -80,20 +80,18 @@ def _migrate_regressor(path: files.PathLike, stored: Entries) -> None:
     expect(version < 3 or "kinds" in stored)
     expect(stored["target_name"] is not None and "column_names" in stored)
     arguments.setdefault("warm_start", False)
-    if arguments["checkpoint"] is not None:  # It may name an earlier default.
-        arguments["construction"] = "auto"
 
 
-def _migrate_classifier(path: files.PathLike, stored: Entries) -> None:
+def _migrate_classifier(stored: Entries) -> None:
     expect("kinds" in stored)
     stored["params"].setdefault("warm_start", False)
 
 
-def _migrate_adaptive(path: files.PathLike, stored: Entries) -> None:
-    """Version 1 has no digest. Values that no fit gives cast doubt on its rows too."""
+def _migrate_adaptive(stored: Entries) -> str | None:
+    """Verifies the digest. Version 1 has none, and is checked value by value."""
     if stored["format_version"] > 1:
         expect(stored["digest"] == _digest(stored))
-        return
+        return None
     rows, members = unpack(stored["rows"]), stored["members"]
     expect(
         {"kinds", "neighbors", "target_name"} <= stored.keys()
@@ -109,8 +107,8 @@ def _migrate_adaptive(path: files.PathLike, stored: Entries) -> None:
             expect(np.isfinite(value).all())
             expect(name in ("bend", "shift") or np.min(value) > 0)
     stored |= {"rows": pack(x=rows["x"], y=rows["y"]), "fitted": None}
-    warn(
-        f"{path} holds an earlier model, so its {len(rows['y']):,} rows were fitted "
+    return (
+        f"holds an earlier model, so its {len(rows['y']):,} rows were fitted "
         "again, and the answers differ; save it again to keep this fit"
     )
 
@@ -212,8 +210,10 @@ def opened(
     )
     stored = files.read_json(path, kind.name, kind.version)
     with files.damage_reported(path, "fit and save the model again"):
-        kind.migrate(path, stored)
+        warning = kind.migrate(stored)
         kept = {name: v for name, v in stored["params"].items() if name not in changes}
         arguments = _admitted(kept, allow, path) | changes
         expect(stored["params"].keys() == set(names))
         yield arguments, _table(stored), stored
+    if warning:
+        warn(f"{path} {warning}")

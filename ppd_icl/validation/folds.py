@@ -11,7 +11,7 @@ from sklearn.base import clone
 from ppd_icl.errors import require, require_choice
 from ppd_icl.estimators.base import Estimator
 from ppd_icl.estimators.inputs import check_order
-from ppd_icl.predictor.model import TableModel
+from ppd_icl.predictor.model import Spec, TableModel
 from ppd_icl.predictor.plain.model import PlainModel
 from ppd_icl.predictor.predictive import Predictive, warn_of
 from ppd_icl.tables.schema import familiar
@@ -42,10 +42,12 @@ def check_seed(seed: int) -> None:
     require(0 <= seed < 2**32, f"seed is {seed}; use 0 to 4294967295")
 
 
-def _answers(model: TableModel, test: Table) -> dict[str, Predictive]:
+def _answers(model: TableModel, test: Table, whole: Spec) -> dict[str, Predictive]:
     """The held-out rows under the model, any reference for it, and the baselines."""
     found, target = {}, model.spec.target
-    for name, each in model.scored().items():
+    # A reference is scored only if every fold has one.
+    count = None if whole.target.has_closed_form else 1
+    for name, each in list(model.scored().items())[:count]:
         found[name] = each.predict(test.x, **test.query_columns)  # type: ignore[arg-type]
         warn_of(found[name].doubts())
     if target.has_closed_form:
@@ -110,20 +112,23 @@ def cross_validate(
         f"{n} rows cannot be cut into {folds} folds; use from 2 folds to one for each "
         "row, with at least 2 rows left to fit",
     )
-    # Each fold is solved as the whole table would be, whatever rows it gets.
     spec, parts = estimator.spec_for(table), []
+    spec.check_columns(table.columns)
+    # Each fold has the neighbours that the whole table would, whatever rows it gets.
+    estimator.set_params(neighbors=spec.neighbors)
     require(
         not spec.target.latent,
         "observations include the noise; validate without latent",
     )
     pairs = splits.make(table.x, table.features, folds, seed, groups, blocks, time)
     for train, test in tqdm.tqdm(pairs, unit="fold", disable=not progress):
-        model = estimator.MODEL.fit(spec, table.take(train))
+        rows = table.take(train)
+        model = estimator.MODEL.fit(clone(estimator).spec_for(rows), rows)
         sides = table.columns["censored"][test] if table.is_censored else None
         labels = table.y[test], model.spec.target.support, sides
         parts += [
             pointwise(each, *labels).assign(model=name, row=test)
-            for name, each in _answers(model, table.take(test)).items()
+            for name, each in _answers(model, table.take(test), spec).items()
         ]
     held_out = pd.concat(parts, ignore_index=True)
     by_model = held_out.groupby("model", sort=False)
