@@ -193,8 +193,8 @@ class Ensemble:
 
 
 def _size(n: int) -> int:
-    """The size class of n rows."""
-    return max(padded_size(n), 64)
+    """The size class of n rows. The classes are fine where padding takes long."""
+    return max(padded_size(n, is_fine=n > 512), 64)
 
 
 def _read(
