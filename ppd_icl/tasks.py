@@ -88,6 +88,11 @@ class Task:
     truth: Any = None
 
 
+# A table that a search may refit for each new row is padded to at least this size. A
+# whole search on so many rows takes less time than one compilation.
+SEARCH_SIZE = 80
+
+
 def padded_size(n: int, is_fine: bool = False) -> int:
     """The size class of n rows. Tables of one class share their compiled programs.
 
@@ -95,11 +100,11 @@ def padded_size(n: int, is_fine: bool = False) -> int:
     of compilations by 2 log₂ n.
 
     Args:
-      is_fine: for work of n³, in which padding is dear. The classes are then 80,
-        multiples of 64 up to 1,024, and multiples of 128. A whole search on 80 rows
-        takes less time than one compilation.
+      is_fine: for work of n³, in which padding is dear. The classes are then
+        `SEARCH_SIZE`, multiples of 64 up to 1,024, and multiples of 128.
     """
     if is_fine:
-        return 80 if n <= 80 else n + -n % (64 if n <= 1024 else 128)
+        unit = 64 if n <= 1024 else 128
+        return SEARCH_SIZE if unit < n <= SEARCH_SIZE else n + -n % unit
     power = 1 << max(n - 1, 15).bit_length()
     return power * 3 // 4 if 16 < n <= power * 3 // 4 else power

@@ -28,7 +28,7 @@ from ppd_icl.gp import neighbors, repeats
 from ppd_icl.kernels import Kernel
 from ppd_icl.kernels.formula import Values
 from ppd_icl.support import sharding
-from ppd_icl.tasks import Context, padded_size
+from ppd_icl.tasks import SEARCH_SIZE, Context, padded_size
 
 # (lengthscale / √d, noise / amplitude), from wiggly to nearly linear.
 STARTS = ((0.04, 0.3), (0.2, 0.5), (1.0, 0.5), (4.0, 0.1))
@@ -91,7 +91,7 @@ def unfitted(space: Space) -> Fit:
 
 
 def _padded(rows: Context) -> Context:
-    return rows.padded(padded_size(len(rows.y), is_fine=True))
+    return rows.padded(padded_size(max(len(rows.y), SEARCH_SIZE), is_fine=True))
 
 
 def pure_noise(y: NDArray, constant: float = 0.0) -> float:

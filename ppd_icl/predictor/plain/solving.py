@@ -28,7 +28,7 @@ from ppd_icl.predictor.plain.spec import PlainSpec
 from ppd_icl.solvers import kriging, mixture, neighbors
 from ppd_icl.solvers.solver import Solution, Solver
 from ppd_icl.support import limits, sharding
-from ppd_icl.tasks import Context
+from ppd_icl.tasks import SEARCH_SIZE, Context
 from ppd_icl.transformer.weights import Transformer
 
 # Up to this many rows float64 costs nothing that can be noticed.
@@ -45,8 +45,19 @@ def _tolerance(spec: PlainSpec) -> float:
     return spec.tolerance * (kriging.SHARE if spec.given.estimates_mean else 1)
 
 
+def _is_refitted(spec: PlainSpec, n: int) -> bool:
+    """Whether a search may fit this table of n rows again for each new row."""
+    return n <= SMALL and not (spec.given.noise and spec.given.amplitude)
+
+
 def _room(spec: PlainSpec, method: Method, n: int, grows: bool) -> tuple[int, float]:
-    return (n, 0) if spec.neighbors else method.room(n, grows)
+    """The size to pad n rows to, and how many square matrices of it are held."""
+    if spec.neighbors:
+        return n, 0
+    size, matrices = method.room(n, grows)
+    if method.is_audited and not method.depth and _is_refitted(spec, n):
+        size = max(size, SEARCH_SIZE)
+    return size, matrices
 
 
 @jax.jit(static_argnames=("mesh", "joint"))
@@ -106,7 +117,7 @@ class TableSolver:
             dtype=dtype,
             mesh=sharding.local(dtype),
             asked=spec.dtype,
-            is_refitted=n <= SMALL and not (given.noise and given.amplitude),
+            is_refitted=_is_refitted(spec, n),
         )
         self.depth, self.kept = (
             method.depth or (3 if method.stops else 16),
