@@ -5,6 +5,7 @@ import numbers
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from sklearn.utils import Tags, column_or_1d
 from sklearn.utils.validation import check_is_fitted
@@ -41,10 +42,6 @@ class AdaptiveRegressor(Regressor[AdaptiveModel]):
         hyperparameters and of missing cells.
 
     Attributes:
-      members_: a DataFrame with each member's `weight`. All share the `bend` of the
-        labels' transform, which is 0 for none, and the `tail`, from 0 for a nearly
-        normal one to 1 for Student's t with 3 degrees of freedom.
-      coverage_: the share of the rows inside their 90% interval, when left out.
       neighbors_: the number in use, or None for all rows.
     """
 
@@ -94,9 +91,22 @@ class AdaptiveRegressor(Regressor[AdaptiveModel]):
             self._fit(table)
         return self
 
-    def _keep(self, model: AdaptiveModel) -> None:
-        super()._keep(model)
-        self.members_, _, self.coverage_ = model.findings
+    @property
+    def members_(self) -> pd.DataFrame:
+        """A row for each member, with its `weight`.
+
+        All share the `bend` of the labels' transform, which is 0 for none, and the
+        `tail`, from 0 for a nearly normal one to 1 for Student's t with 3 degrees of
+        freedom.
+        """
+        check_is_fitted(self)
+        return self.model_.findings.members
+
+    @property
+    def coverage_(self) -> float:
+        """The share of the rows inside their 90% interval, when left out."""
+        check_is_fitted(self)
+        return self.model_.findings.coverage
 
     def _stored(self) -> tuple[Table, storage.Entries]:
         model = self.model_
@@ -115,6 +125,7 @@ class AdaptiveRegressor(Regressor[AdaptiveModel]):
             return
         params = Params.of(storage.unpack(entries["fitted"]), entries["neighbors"])
         self._keep(AdaptiveModel.read(self.spec_for(), table, entries["seed"], params))
+        expect(np.isfinite(self.coverage_))  # This reads the rows, so damage shows now.
 
     def describe(self) -> str:
         """What the fit found, in four lines: model, target, sd and coverage."""
