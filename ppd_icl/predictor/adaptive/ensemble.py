@@ -193,7 +193,7 @@ class Ensemble:
 
 
 def _size(n: int) -> int:
-    """The size class of n rows. The classes are fine where padding takes long."""
+    """The size to pad n rows to. Past 512 rows padding costs time, so it adds less."""
     return max(padded_size(n, is_fine=n > 512), 64)
 
 
