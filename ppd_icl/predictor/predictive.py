@@ -82,6 +82,7 @@ class Predictive:
       converged: with neighbours, or with no closed form, nothing is certified, and
         `error` is infinite. This then says that the solver finished. Otherwise None.
       binned: the bins, where they are not the `distribution` itself.
+      beyond: the query lies far outside the rows, and the model has no trend; or None.
     """
 
     distribution: Any
@@ -93,6 +94,7 @@ class Predictive:
     layers: NDArray
     converged: NDArray | None = None
     binned: Binned | None = None
+    beyond: NDArray | None = None
 
     @classmethod
     def unbounded(
@@ -274,10 +276,35 @@ class Predictive:
             "diverged": ~self.answered & ~cut,
             kind: self.answered & ~is_done & ~cut,
             "tail": self._is_all_tail(),
+            "beyond": np.zeros_like(cut) if self.beyond is None else self.beyond,
         }
         each = {k: holds.reshape(len(cut), -1).any(1) for k, holds in kinds.items()}
         counts = {name: int(np.sum(holds & among)) for name, holds in each.items()}
         return +collections.Counter(counts)
+
+
+def class_summary(probabilities: NDArray, y: NDArray) -> pd.DataFrame:
+    """The scores of the classes' probabilities, [q, C], for the true places y.
+
+    `mean` is the probability of one event, and `observed` is 1 where it came about. Of
+    two classes that event is the second, and of more it is the likeliest. `brier` is
+    half the squared error over all classes. A y that is NaN has no scores.
+    """
+    p, best = probabilities, probabilities.argmax(1)
+    is_label = np.where(
+        np.isnan(y[:, None]), np.nan, y[:, None] == np.arange(p.shape[1])
+    )
+    rows, event = np.arange(len(p)), best if p.shape[1] > 2 else 1
+    with np.errstate(divide="ignore"):
+        return pd.DataFrame(
+            {
+                "mean": p[rows, event],
+                "observed": is_label[rows, event],
+                "brier": np.sum((p - is_label) ** 2, 1) / 2,
+                "log_score": -np.log(np.sum(p * is_label, 1)),
+                "error": 1 - is_label[rows, best],
+            }
+        )
 
 
 _DOUBTS = {
@@ -292,6 +319,8 @@ _DOUBTS = {
     "tail": "have a mean that is all tail, at over twice their 99% quantile, since the "
     "rows say little of the logarithm there; use the quantiles, and not the mean or "
     "the sd",
+    "beyond": "lie far beyond the rows, where this kernel falls back to the mean and "
+    "its intervals may not hold; for a trend use kernel=linear+rbf, or --adaptive",
     "cut": "have over 1% of their mass outside the bins (over half, and results from "
     "the bins are left empty); widen the bin range",
 }

@@ -138,8 +138,9 @@ def test_turned_axes_find_a_diagonal_wave():
 
 
 def test_with_no_anisotropy_one_lengthscale_is_fitted_in_the_features_own_units():
-    x = CONTEXT.x * [1, 3]
-    y = np.sin(x.sum(1)) + 0.1 * CONTEXT.y
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(40, 2)) * [0.5, 1.5]  # Enough rows for the prior to be gone.
+    y = np.sin(x.sum(1)) + 0.1 * rng.normal(size=40)
     theirs = GaussianProcessRegressor(1.0 * sk.RBF() + sk.WhiteKernel(0.1)).fit(
         x, y - y.mean()
     )

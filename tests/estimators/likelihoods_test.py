@@ -14,6 +14,7 @@ from ppd_icl import InputError, PPDClassifier, PPDRegressor, PPDWarning
 
 RNG = np.random.default_rng(0)
 X = np.linspace(0, 5, 30)[:, None]
+pytestmark = pytest.mark.filterwarnings("ignore:.*far beyond the rows")  # As 40 is.
 F, QUERIES = np.sin(X[:, 0]), np.array([[1.5], [4.0], [40.0]])
 Y = F + 0.04 * RNG.standard_normal(30)
 EXPOSURE = RNG.uniform(1, 20, 30)

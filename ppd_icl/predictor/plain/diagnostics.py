@@ -1,7 +1,8 @@
 """Warnings about what the plain model's fit found, and about labels that it misses."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -57,18 +58,53 @@ _CHANCE = 0.003
 # With more of the labels censored, a fit often misses how far f goes beyond the limit.
 _CENSORED = 0.65
 
+# A cell is wild, and a query is beyond the rows, at these multiples of the rows' range.
+_WILD, _BEYOND = 100, 0.25
+
 _JUDGED_ROWS, _END = 24, stats.norm.ppf(0.95)
 
 
-def warn_about_fit(
+def doubts_of_cells(table: Table) -> Iterator[str]:
+    """A warning for each feature with cells so far out that all others look alike."""
+    spared = 1 + len(table.x) // 50
+    for i in table.features.numeric if len(table.x) >= _LEAST_ROWS else ():
+        column = table.x[:, i]
+        low, high = np.sort(column)[[spared, -1 - spared]]
+        row = np.maximum(low - column, column - high).argmax()
+        if 0 < _WILD * (high - low) < max(low - column[row], column[row] - high):
+            yield (
+                f"the cell {column[row]:g} in row {table.rows[row]} of "
+                f"{table.features.names[i]!r} lies over {_WILD} times as far out as "
+                "the others spread, and hides that feature's effect; correct or "
+                "remove it, or use the adaptive model"
+            )
+
+
+def lie_beyond(table: Table, given: Given, x: NDArray) -> NDArray:
+    """Whether each query is far outside the rows, where a fitted GP falls to its mean.
+
+    A kernel with a line or a cycle is meant to go on there, and so is a given one.
+    """
+    factors = list(itertools.chain(*given.terms))
+    if given.lengthscale is not None or any(f.is_linear or f.period for f in factors):
+        return np.zeros(len(x), bool)
+    features = table.features
+    skipped = [*features.schema.levels, *(features.lonlat or ())[:1]]
+    rows, x = (np.delete(a, skipped, 1) for a in (table.x, x))
+    low, high = rows.min(0), rows.max(0)
+    margin = (_BEYOND + 10 / len(rows)) * (high - low)
+    return ((margin > 0) & ((x < low - margin) | (x > high + margin))).any(1)
+
+
+def doubts_of_fit(
     fit: Fit,
     rows: Context,
     terms: Terms,
     lengthscale_names: Sequence[str],
     given: Given,
     target: Target,
-) -> None:
-    """Warns of too few rows, of pure noise, and of values that ended at a bound."""
+) -> Iterator[str]:
+    """Warnings of too few rows, of pure noise, and of values that ended at a bound."""
     n, has_bars = len(rows.y), "error_bar" in rows.extra
     is_binary = target.likelihood.labels.is_binary
     is_noise = fit.gain < max(3, fit.free) and (given.noise != 0 or has_bars)
@@ -79,21 +115,21 @@ def warn_about_fit(
         is_plain = target.has_closed_form and not has_bars and given.noise != 0
         is_narrow = is_plain and n < _ROWS_EACH * fit.free
         if (is_noise or interpolates) and not is_binary:
-            warn(
+            yield (
                 f"{n} rows are too few to settle {fit.free} hyperparameters; add rows, "
                 "or give those that you know, such as the noise"
                 + f"; or {_CURE}"
                 * is_narrow
             )
         elif is_narrow:
-            warn(
+            yield (
                 "the intervals are likely too narrow, since there are under "
                 f"{_ROWS_EACH} rows for each of the {fit.free} "
                 f"hyperparameters; {_CURE}"
             )
         return
     if is_noise:
-        warn(
+        yield (
             "the data look like pure noise: the fit hardly beats a constant; check "
             "the target and the features, or add rows"
         )
@@ -109,13 +145,13 @@ def warn_about_fit(
         if given.formula and name != "noise":
             meaning = _IN_A_FORMULA.get((role_of(name), side))
             if meaning and not _is_expected(name, fit, rows, terms):
-                warn(f"{name} ended at its {side} bound: {meaning}")
+                yield (f"{name} ended at its {side} bound: {meaning}")
         elif not harmless.get((name, side)):
             of = f" of {lengthscale_names[index]}" if name == "lengthscale" else ""
             meaning = _MEANINGS.get(
                 (name, side), "do not trust it; give it if it is known"
             )
-            warn(f"the {name}{of} ended at its {side} bound: {meaning}")
+            yield (f"the {name}{of} ended at its {side} bound: {meaning}")
 
 
 def _is_expected(name: str, fit: Fit, rows: Context, terms: Terms) -> bool:

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from ppd_icl import likelihoods
 from ppd_icl.errors import expect, require, warn
 from ppd_icl.fit import constant, maximize, newton, periods
-from ppd_icl.fit.objectives import ClosedForm
+from ppd_icl.fit.objectives import ClosedForm, Shrunk
+from ppd_icl.fit.prior import weak_prior
 from ppd_icl.fit.space import (
     CONSTANT,
     ENDS,
@@ -223,7 +224,12 @@ def _under_normal_noise(
     sd, mesh = _WIDE * spec.given.estimates_mean, sharding.precise(spec.dtype)
     if n <= head:
         flat = maximize.pure_noise(rows.y, sd)
-        return maximize.jointly(space, rows, ClosedForm, flat, mesh, warm)
+        prior = weak_prior(space, n * rows.y[0].size)
+
+        def objective(rows: Context) -> Shrunk:
+            return Shrunk(ClosedForm(rows), *prior)
+
+        return maximize.jointly(space, rows, objective, flat, mesh, warm)
     logger.info(f"fitting hyperparameters by the chain rule, on all {n:,} rows")
     # Queries that see only neighbours are best served by terms that do too.
     head *= not spec.neighbors
@@ -330,8 +336,8 @@ def _refuse_half_a_place(layout: Layout, terms: Terms) -> None:
 
 def find(
     kernel: TableKernel, rows: Context, spec: PlainSpec, earlier: Values
-) -> Values:
-    """The hyperparameters by name, in the table's units, given or fitted.
+) -> tuple[Values, list[str]]:
+    """The hyperparameters by name, in the table's units; and any warnings about them.
 
     Without a closed form the prior mean is among them.
 
@@ -362,7 +368,9 @@ def find(
             "the mean and the sd are of the central 99%, as y's own are infinite"
         )
     names = [] if given.formula else kernel.lengthscale_names(kernel.terms[0][-1])
-    diagnostics.warn_about_fit(fit, rows, kernel.terms, names, given, target)
+    doubts = list(
+        diagnostics.doubts_of_fit(fit, rows, kernel.terms, names, given, target)
+    )
     diagnostics.warn_about_features(kernel.layout, space, rows.x)
     if "censored" in rows.extra and space.free.keys() - {"noise"}:
         diagnostics.warn_if_mostly_censored(rows.extra["censored"])
@@ -374,7 +382,7 @@ def find(
         found["prior_mean"] = kernel.units.y_centre + kernel.units.y_scale * mean
     if not target.likelihood.has_noise:
         del found["noise"]
-    return found
+    return found, doubts
 
 
 def _grid(gp: GP, n: int, units: Units, grid: MixtureGrid) -> list[GP]:

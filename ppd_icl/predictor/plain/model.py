@@ -17,7 +17,7 @@ from sklearn.model_selection import KFold
 from ppd_icl.bins import Binned
 from ppd_icl.bounds import MomentErrors
 from ppd_icl.distributions import Normal
-from ppd_icl.errors import require
+from ppd_icl.errors import require, warn
 from ppd_icl.fit.space import role_of
 from ppd_icl.gp import error_bars
 from ppd_icl.kernels import GP
@@ -91,15 +91,24 @@ class PlainModel(TableModel):
     edges: NDArray | None = None
 
     @classmethod
-    def fit(cls, spec: PlainSpec, table: Table, earlier: Self | None = None) -> Self:
+    def fit(
+        cls,
+        spec: PlainSpec,
+        table: Table,
+        earlier: Self | None = None,
+        report: Callable[[str], object] = warn,
+    ) -> Self:
+        """As `TableModel.fit`. `report` gets the warnings about the hyperparameters."""
         spec = _checked(spec, table)
         spec.method.warn_if_depth_is_ignored()
         kernel = TableKernel.of(table, spec)
         start = earlier.values if earlier else {}
         rows = standard.rows_of(table, kernel.units, spec.target)
-        model = cls._at(
-            spec, table, kernel, hyperparameters.find(kernel, rows, spec, start)
-        )
+        values, doubts = hyperparameters.find(kernel, rows, spec, start)
+        # A wild cell is the cause of what the fit then finds.
+        for words in list(diagnostics.doubts_of_cells(table)) or doubts:
+            report(words)
+        model = cls._at(spec, table, kernel, values)
         if spec.target.has_closed_form:
             diagnostics.warn_about_labels(table, model.gps[0], model.rows, spec)
         if spec.neighbors and not spec.method.merges_repeats(spec.target.likelihood):
@@ -205,7 +214,9 @@ class PlainModel(TableModel):
         self, x: NDArray, advance: runner.Advance = runner.unwatched, **columns: NDArray
     ) -> Predictive:
         found = self.solver.solve(self.units.features(x), advance)
-        return self._predictive(found, **columns)
+        beyond = diagnostics.lie_beyond(self.table, self.spec.given, x)
+        beyond = np.broadcast_to(beyond, self.table.y.shape[1:] + beyond.shape).T
+        return dataclasses.replace(self._predictive(found, **columns), beyond=beyond)
 
     def predict_joint(self, x: NDArray) -> Joint:
         limits.check_joint(len(x))
