@@ -5,6 +5,9 @@ A masked row changes nothing, so only the m rows that are not masked are gathere
 bounds are against the GP of those m rows. The search for them is no layer.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -50,19 +53,25 @@ class Nearest(Solver):
         )
         return jax.lax.top_k(-first, self.count)[1]
 
-    def solve(
-        self, queries: Array, joint: bool = False, near: Array | None = None
-    ) -> Solution:
-        """`near` has each query's rows, [q, count], if a tree has found them faster."""
+    def each(self, function: Callable, queries: Array, near: Array | None) -> Any:
+        """`function(posterior, queries)` for each query, on its own rows' posterior.
 
-        def one(own: tuple[Array, Array | None]) -> Solution:
+        `near` has each query's rows, [q, count], if a tree has found them faster.
+        """
+
+        def one(own: tuple[Array, Array | None]) -> Any:
             places = self.nearest(own[0]) if own[1] is None else own[1]
             posterior = self.inner(self.context.take(places))
-            return jax.tree.map(lambda a: a[0], solve(posterior, own[0][None]))
+            return jax.tree.map(lambda a: a[0], function(posterior, own[0][None]))
 
         # A power of 2 divides the chunk, which then needs only one program.
         batch = 1 << max((_ENTRIES // self.count**2).bit_length() - 1, 0)
         return jax.lax.map(one, (queries, near), batch_size=min(batch, len(queries)))
+
+    def solve(
+        self, queries: Array, joint: bool = False, near: Array | None = None
+    ) -> Solution:
+        return self.each(solve, queries, near)
 
 
 def condition(inner: Condition, gp: GP, count: int, context: Context) -> Nearest:

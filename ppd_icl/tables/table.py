@@ -47,6 +47,7 @@ class Table:
       features: their names, and which are dates or categories.
       columns: those of `COLUMNS` that were given, each [n].
       target_name, column_names: as the user's frame had them.
+      classes: if the labels are classes, their sorted names; y then has their places.
     """
 
     x: NDArray
@@ -56,6 +57,7 @@ class Table:
     columns: dict[str, NDArray] = dataclasses.field(default_factory=dict)
     target_name: str | list[str] = "y"
     column_names: dict[str, str] = dataclasses.field(default_factory=dict)
+    classes: NDArray | None = None
 
     @property
     def is_censored(self) -> bool:
@@ -67,11 +69,16 @@ class Table:
         """The `columns` that a model may be told of when these rows are its queries."""
         return {name: v for name, v in self.columns.items() if name != "censored"}
 
+    @property
+    def labels(self) -> NDArray:
+        """The labels as the user had them: y, or the classes at its places."""
+        return self.y if self.classes is None else self.classes[self.y.astype(int)]
+
     def frames(self) -> tuple[pd.DataFrame, pd.Series | pd.DataFrame]:
         """The features and the labels under their names, with dates and levels back."""
         X, name = self.features.table(self.x), self.target_name
         if isinstance(name, str):
-            return X, pd.Series(self.y, name=name)
+            return X, pd.Series(self.labels, name=name)
         return X, pd.DataFrame(self.y, columns=name)
 
     def take(self, index: NDArray | slice) -> Self:

@@ -15,12 +15,21 @@ from ppd_icl.gp.repeats import sites_of
 # At most this many repeated sites are compared with their nearest other site.
 _COMPARED = 2048
 
+# Copies are set aside if their labels agree by this much more than luck explains.
+_CLEAR = 0.5
+
 
 def _luck(x: NDArray, y: NDArray, among: NDArray) -> float:
     """How often the rows `among` have the label of their nearest other row of x."""
     ranks = pd.DataFrame(x).rank(pct=True).fillna(-1).to_numpy()
     among = among[:: -(-len(among) // _COMPARED)]
     return float(np.mean(y[others(ranks, among, 1)[:, 0]] == y[among]))
+
+
+def _excess(x: NDArray, y: NDArray, repeated: NDArray, agreeing: float) -> float:
+    """How often labels agree at the `repeated` sites among x, from 0 for luck to 1."""
+    expected = len(repeated) * _luck(x, y, repeated)
+    return (agreeing - expected) / (len(repeated) - expected + 1)
 
 
 def distinct(x: NDArray, y: NDArray) -> tuple[NDArray, float]:
@@ -35,10 +44,28 @@ def distinct(x: NDArray, y: NDArray) -> tuple[NDArray, float]:
     agrees = np.bincount(site, y != y[first][site]) == 0
     if len(sizes) < 2 or not len(repeated := np.flatnonzero(sizes > 1)):
         return everything, 0.0
-    expected = len(repeated) * _luck(x[first], y[first], repeated)
-    excess = (agrees[repeated].sum() - expected) / (len(repeated) - expected + 1)
-    if excess <= 0.5:
+    excess = _excess(x[first], y[first], repeated, agrees[repeated].sum())
+    if excess <= _CLEAR:
         return everything, 0.0
     shares = np.unique(sizes[repeated], return_counts=True)[1] / len(sizes)
     is_kept = ~agrees[site] | (everything == first[site])
     return everything[is_kept], excess * (1 - np.sum(shares**2))
+
+
+def distinct_classes(x: NDArray, y: NDArray) -> tuple[NDArray, float]:
+    """`distinct` for classes, whose labels often disagree within a site of copies.
+
+    One row is kept of each class at each site. The chance is that two rows of a site
+    agree, beyond the chance for two sites that are next to each other.
+    """
+    site, y = sites_of(x), y.astype(int)
+    _, kept, counts = np.unique(
+        site * (y.max() + 1) + y, return_index=True, return_counts=True
+    )
+    _, first, sizes = np.unique(site, return_index=True, return_counts=True)
+    if len(sizes) > 1 and len(repeated := np.flatnonzero(sizes > 1)):
+        alike = np.bincount(site[kept], counts * (counts - 1))[repeated]
+        agreeing = np.sum(alike / (sizes * (sizes - 1))[repeated])
+        if (excess := _excess(x[first], y[first], repeated, agreeing)) > _CLEAR:
+            return np.sort(kept), excess
+    return np.arange(len(y)), 0.0

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
@@ -183,7 +184,7 @@ class Covariance:
 
         return jnp.moveaxis(jax.lax.map(one, (columns, x.T)), 0, 2)
 
-    def place(self, x: Array) -> Array:
+    def coordinates(self, x: Array) -> Array:
         """Coordinates in which tokens that say most of each other are the nearest."""
         form, columns = self.values["form"], self.values["columns"]
         xp, x = namespace(self, x), x[:, :-2]
@@ -191,9 +192,12 @@ class Covariance:
         scale = columns.scale * xp.where(form.is_product, columns.share**0.5, 1)
         is_code, angle = columns.is_code[None], _GOLDEN_ANGLE * x
         first = xp.where(is_code, xp.cos(angle), x)
-        found = xp.hstack([scale[None] * a for a in (first, is_code * xp.sin(angle))])
-        if xp is jnp:
+        return xp.hstack([scale[None] * a for a in (first, is_code * xp.sin(angle))])
+
+    def place(self, x: Array) -> Array:
+        """`coordinates`. A tree searches faster without those that are always 0."""
+        columns, found = self.values["columns"], self.coordinates(x)
+        if namespace(found) is jnp:
             return found
-        # A tree searches faster without the coordinates that are always 0.
-        is_used = xp.append(scale > 0, scale * columns.is_code > 0)
+        is_used = np.append(columns.scale > 0, columns.scale * columns.is_code > 0)
         return found[:, is_used] if is_used.any() else found[:, :1]

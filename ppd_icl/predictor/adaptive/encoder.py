@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 from scipy import special
 
 from ppd_icl.errors import require
-from ppd_icl.predictor.adaptive import copies, labels
+from ppd_icl.gp.repeats import sites_of
+from ppd_icl.predictor.adaptive import copies, labels, seasons
+from ppd_icl.predictor.adaptive.seasons import Season
 from ppd_icl.support.arrays import Array, namespace, padded
 from ppd_icl.tables.missing import Filler
 from ppd_icl.tables.units import is_constant
@@ -46,7 +48,8 @@ class Queries(NamedTuple):
     Attributes:
       views: [q, ways, 3, columns]. There is one way, unless cells are missing.
       copied, chance: the label of a row with the same features, and the probability
-        that the query is a copy of it, each [q].
+        that the query is a copy of it, each [q]. For classes, `copied` has their
+        shares among such rows, [q, classes].
     """
 
     views: Array
@@ -61,7 +64,7 @@ class Rows(NamedTuple):
       views: [n, 3, columns]. A missing cell has the mean of its ways.
       doubts: the variance of those ways, [n, columns].
       is_code, is_read: whether a column is a code, and is no padding, [columns].
-      is_mark: whether a column is the mark of a missing cell, [columns].
+      is_mark, is_date: whether a column marks a missing cell, or is a date, [columns].
     """
 
     views: Array
@@ -69,6 +72,7 @@ class Rows(NamedTuple):
     is_code: Array
     is_read: Array
     is_mark: Array
+    is_date: Array
     scale: labels.Scale
     labels: labels.Labels
 
@@ -76,6 +80,17 @@ class Rows(NamedTuple):
     def numbers(self) -> int:
         """How many columns are numbers."""
         return int(np.sum(self.is_read & ~self.is_code))
+
+    @property
+    def features(self) -> int:
+        """How many columns are numbers or categories."""
+        return int(np.sum(self.is_read & ~self.is_mark))
+
+    @property
+    def levels(self) -> NDArray:
+        """How many levels each category has in the rows, or else 0, [columns]."""
+        each = zip(self.views[:, VALUES].T, self.is_code & ~self.is_mark, strict=True)
+        return np.array([len(np.unique(own)) if is_own else 0 for own, is_own in each])
 
 
 def _taming(column: NDArray) -> tuple[float, float, float, float]:
@@ -105,9 +120,10 @@ class Tokenizer:
       centre, scale: of each number.
       knots: each number's distinct standardised values, and their ranks.
       tamings: `_taming` of each number, [4, numbers].
-      keys, copied: the rows' sorted keys, and their labels, if queries may be copies.
-      chance: that a query with a row's key is a copy of that row.
-      numbers, categories: their places among the features.
+      keys, copied, chance: if queries may be copies, the rows' sorted keys, and what
+        `Queries` has for a query with each.
+      seasons: their phases follow the table's own features, as further numbers.
+      numbers, categories: their places among those.
       marked: the places of the features that get a mark where they are missing.
       width: the number of columns with padding.
     """
@@ -119,6 +135,7 @@ class Tokenizer:
     keys: Array
     copied: Array
     chance: Array
+    seasons: tuple[Season, ...] = static()
     numbers: tuple[int, ...] = static()
     categories: tuple[int, ...] = static()
     marked: tuple[int, ...] = static()
@@ -126,7 +143,7 @@ class Tokenizer:
 
     def standard(self, x: Array) -> Array:
         """The standardised numbers of features [n, d]."""
-        own = x[:, np.array(self.numbers, int)]
+        own = seasons.extended(x, self.seasons)[:, np.array(self.numbers, int)]
         return (own - self.centre[None]) / self.scale[None]
 
     def views(self, x: Array, z: Array) -> Array:
@@ -156,19 +173,23 @@ class Tokenizer:
         xp, key = namespace(self, views), self.key(views.mean(1))
         place = xp.searchsorted(self.keys[:-1], key - 1e-12)
         is_same = abs(xp.take(self.keys, place) - key) < 1e-12
-        return Queries(views, xp.take(self.copied, place), self.chance * is_same)
+        copied, chance = (xp.take(a, place, 0) for a in (self.copied, self.chance))
+        return Queries(views, copied, chance * is_same)
 
     def __call__(self, x: Array) -> Queries:
         """The tokens of features [q, d] in which no number is missing."""
         return self.queries(self.views(x, self.standard(x))[:, None])
 
 
-def _features(x: NDArray, categories: list[int], unit: int) -> Tokenizer:
+def _features(
+    x: NDArray, categories: list[int], cycles: tuple[Season, ...], unit: int
+) -> Tokenizer:
+    given, x = x.shape[1], seasons.extended(x, cycles)
     is_missing = np.isnan(x)
     seen = [column[~own] for column, own in zip(x.T, is_missing.T, strict=True)]
     others = [i for i, own in enumerate(seen) if len(own) and i not in categories]
     numbers = [i for i in others if not is_constant(seen[i])]
-    marked = [i for i in others if is_missing[:, i].any()]
+    marked = [i for i in others if i < given and is_missing[:, i].any()]
     with np.errstate(over="ignore", invalid="ignore"):
         centre, scale = np.nanmean(x[:, numbers], 0), np.nanstd(x[:, numbers], 0)
     require(
@@ -180,12 +201,13 @@ def _features(x: NDArray, categories: list[int], unit: int) -> Tokenizer:
         column = (seen[i] - centre[k]) / scale[k]
         values, counts = np.unique(column, return_counts=True)
         share = (counts.cumsum() - counts / 2) / counts.sum()
-        knots.append((values, 12**0.5 * (share - 0.5)))
+        # Ranks would pull apart one month's phases, which leap years move a little.
+        knots.append((values, 12**0.5 * (share - 0.5) if i < given else values))
         tamings[:, k] = _taming(column)
     places = tuple(numbers), tuple(categories), tuple(marked)
     width = max(-(-sum(map(len, places)) // unit), 1) * unit
-    no_copies = np.zeros(1), np.zeros(1), np.float64(0)
-    return Tokenizer(centre, scale, knots, tamings, *no_copies, *places, width)
+    no_copies = np.zeros(1), np.zeros(1), np.zeros(1)
+    return Tokenizer(centre, scale, knots, tamings, *no_copies, cycles, *places, width)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -197,6 +219,8 @@ class Encoder:
       categories: the places of the features that are codes.
       seed: of the ways in which missing cells are filled.
       unit: the columns are padded to a multiple of this.
+      dates, seasons: the places of the features that are dates, and their cycles.
+      classes: how many there are, if the labels are places among classes; or else 0.
     """
 
     x: NDArray
@@ -204,15 +228,27 @@ class Encoder:
     categories: list[int]
     seed: int
     unit: int = COLUMNS
+    dates: tuple[int, ...] = ()
+    seasons: tuple[Season, ...] = ()
+    classes: int = 0
+
+    @functools.cached_property
+    def _copies(self) -> tuple[NDArray, float]:
+        find = copies.distinct_classes if self.classes else copies.distinct
+        return find(self.x, self.y)
+
+    @property
+    def places(self) -> NDArray:
+        """Where each of `rows` is in the table."""
+        return self._copies[0]
 
     @functools.cached_property
     def _distinct(self) -> tuple[NDArray, NDArray, float]:
-        kept, chance = copies.distinct(self.x, self.y)
-        return self.x[kept], self.y[kept], chance
+        return self.x[self.places], self.y[self.places], self._copies[1]
 
     @functools.cached_property
     def _plain(self) -> Tokenizer:
-        return _features(self._distinct[0], self.categories, self.unit)
+        return _features(self._distinct[0], self.categories, self.seasons, self.unit)
 
     @functools.cached_property
     def _filler(self) -> Filler:
@@ -226,12 +262,23 @@ class Encoder:
         if not chance:
             return self._plain
         keys = self._plain.key(self.rows.views)
-        keys, first, counts = np.unique(keys, return_index=True, return_counts=True)
-        found = {"keys": keys[counts == 1], "copied": y[first[counts == 1]]}
-        return dataclasses.replace(self._plain, chance=np.float64(chance), **found)
+        keys, site, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+        if not self.classes:
+            copied, chances = np.bincount(site, y) * (sizes == 1), chance * (sizes == 1)
+        else:  # A Dirichlet process at each site, around the model's probabilities.
+            same = sites_of(np.column_stack([self.x, self.y]))
+            counts = np.zeros((len(keys), self.classes))
+            np.add.at(
+                counts, (site, y.astype(int)), np.bincount(same)[same[self.places]]
+            )
+            sizes = counts.sum(1)
+            copied, chances = counts / sizes[:, None], sizes / (sizes + 1 / chance - 1)
+        found = {"keys": keys, "copied": copied, "chance": chances}
+        return dataclasses.replace(self._plain, **found)
 
     def has_holes(self, x: NDArray) -> NDArray:
         """Whether each of the rows x lacks a number."""
+        x = seasons.extended(x, self.seasons)
         return np.isnan(x[:, list(self._plain.numbers)]).any(1)
 
     def _ways(self, x: NDArray) -> NDArray:
@@ -264,4 +311,5 @@ class Encoder:
         places = np.arange(own.width)
         is_read = places < ends[2]
         flags = is_read & (places >= ends[0]), is_read, is_read & (places >= ends[1])
-        return Rows(np.vstack(views), np.vstack(doubts), *flags, *labels.of(y))
+        is_date = padded(np.isin(own.numbers, self.dates), own.width)
+        return Rows(np.vstack(views), np.vstack(doubts), *flags, is_date, *labels.of(y))

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from ppd_icl.fit.objectives import At, Local, Objective, solve
 from ppd_icl.kernels import matmul
-from ppd_icl.predictor.adaptive.members import Values
+from ppd_icl.predictor.adaptive.blocks import partition
+from ppd_icl.predictor.adaptive.settings import Values
 from ppd_icl.predictor.adaptive.warp import Warp
 from ppd_icl.support.arrays import Array
 
@@ -29,32 +30,25 @@ class Problem(NamedTuple):
 
     Attributes:
       x, doubts: the member's columns, and each filled cell's variance, [n, columns].
-      t: the labels, [n].
+      t: the labels, [n, targets]. The targets share the kernel.
+      excess: adds to each row's noise variance, as a multiple of σ², [n].
       typical: labels that stand for all, by which their transform is standardised.
       is_warped: False if the labels are to be taken as they are.
+      targets: how many independent targets the labels are worth.
     """
 
     x: Array
     doubts: Array
     t: Array
+    excess: Array
     typical: Array
     is_warped: Array
+    targets: Array = 1.0
 
-
-def partition(places: NDArray, most: int) -> list[NDArray]:
-    """Blocks of nearby rows, at most `most` of them, by cuts along the widest axis."""
-
-    def cut(rows: NDArray, count: int) -> list[NDArray]:
-        if count == 1:
-            return [rows]
-        own = places[rows]
-        rows = rows[np.argsort(own[:, own.var(0).argmax()], kind="stable")]
-        first = len(rows) * (count // 2) // count
-        return cut(rows[:first], count // 2) + cut(rows[first:], count - count // 2)
-
-    rng = np.random.default_rng(0)
-    found = cut(rng.permutation(len(places)), -(-len(places) // BLOCK))
-    return [found[i] for i in rng.permutation(len(found))[:most]]
+    def take(self, index: NDArray) -> "Problem":
+        """The problem of the rows at these places."""
+        x, doubts, t, excess = (a[index] for a in self[:4])
+        return self._replace(x=x, doubts=doubts, t=t, excess=excess)
 
 
 @struct.dataclass(eq=False)
@@ -76,11 +70,11 @@ class Evidence(Objective):
         return xp.zeros((self.blocks.x.shape[2],) * 2, self.blocks.x.dtype)
 
     def _labels(self, bend: Array) -> Array:
-        """The transformed labels and the transform's log slope, [2, blocks, m]."""
+        """The transformed labels and the transform's log slope, [2, blocks, m, k]."""
         warp, t = Warp.of(bend, self.blocks.typical), self.blocks.t
         found = jnp.stack([warp(t), warp.log_slope(t)])
         found = jnp.where(self.blocks.is_warped, found, jnp.stack([t, 0 * t]))
-        return found * self.real[None]
+        return found * self.real[None, ..., None]
 
     def __call__(self, at: At, theta: Array, memory: Any) -> tuple[Local, Array]:
         gp, values = at(theta)
@@ -93,25 +87,30 @@ class Evidence(Objective):
             (y, log_slope), (dy, d_log_slope) = (a[:, i] for a in labels)
             curved, slope = kernel.curved(x, x)
             straight, bars = kernel.straight(x, x), doubts.T * values.bar[:, None] ** 2
-            own = jnp.where(real, gp.noise**2 + bars.sum(0), 1)
+            louder, targets = 1 + self.blocks.excess[i], self.blocks.targets
+            own = jnp.where(real, gp.noise**2 * louder + bars.sum(0), 1)
             pairs = real[:, None] & real[None]
             system = jnp.where(pairs, curved + straight + 1, 0) + jnp.diag(own)
-            value, inverse, a = solve(system, y[:, None], real.sum())
-            a = a[:, 0]
-            weights = jnp.where(pairs, inverse - jnp.outer(a, a), 0) / 2
+            value, inverse, a = solve(system, y, real.sum())
+            misfit = jnp.sum(y * a) / 2
+            value = misfit + (value - misfit) * targets / y.shape[1]
+            outer = matmul(a, a.T) if y.shape[1] > 1 else a * a.T
+            weights = jnp.where(pairs, targets * inverse - outer, 0) / 2
+            # The targets' cross terms nearly cancel, so their sum gives the curvature.
+            a, dy, d_log_slope = a.sum(1), dy[:, 0], d_log_slope[:, 0]
 
             # Each derivative D of the system gives Σ weights ⊙ D by rows, and Da.
             def of_matrix(d: Array) -> Array:
                 return jnp.stack([jnp.sum(weights * d, 1), matmul(d, a)])
 
             on_diagonal = jnp.stack([jnp.diag(weights), a])
-            floor = gp.noise**2 - values.noise**2
+            in_noise, floor = on_diagonal * louder[None], gp.noise**2 - values.noise**2
             each = kernel.column_slopes(x, curved, slope, weights, a)
             slopes = Values(
                 # To stretch y is to shrink the system by twice as much.
                 bend=jnp.stack([a * dy - d_log_slope, -2 * dy]),
-                amplitude=2 * (of_matrix(curved) + floor * on_diagonal),
-                noise=2 * values.noise**2 * on_diagonal,
+                amplitude=2 * (of_matrix(curved) + floor * in_noise),
+                noise=2 * values.noise**2 * in_noise,
                 line=2 * of_matrix(straight),
                 lengthscale=each[:, 0],
                 share=each[:, 1],
@@ -134,11 +133,10 @@ class Evidence(Objective):
 
 def of(problem: Problem, places: NDArray, most: int) -> Evidence:
     """The evidence of up to `most` blocks, each of rows that are near in `places`."""
-    parts = partition(places, most)
+    parts = partition(places, -(-len(places) // BLOCK))[:most]
     longest = max(map(len, parts))
     index = np.full((BLOCKS, longest + -longest % 64), -1)
     for own, rows in zip(index, parts, strict=False):
         own[: len(rows)] = rows
-    x, doubts, t = (a[index] for a in problem[:3])
-    blocks = problem._replace(x=x, doubts=doubts, t=t)
+    blocks = problem.take(index)._replace(targets=np.float64(problem.targets))
     return jax.device_put(Evidence(blocks, index >= 0, np.int32(len(parts))))

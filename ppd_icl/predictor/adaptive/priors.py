@@ -4,6 +4,7 @@
 normal. A vector's entries share a centre, so they stay together until rows part them.
 """
 
+import dataclasses
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from ppd_icl.kernels import GP
 from ppd_icl.predictor.adaptive.covariance import Form
 from ppd_icl.predictor.adaptive.encoder import Rows
-from ppd_icl.predictor.adaptive.members import EXTRA, Kind, Values, gp_of
+from ppd_icl.predictor.adaptive.settings import EXTRA, Kind, Values, gp_of
 from ppd_icl.support.arrays import Array, namespace
 
 # The fields of `Values` that are one number, which come first.
@@ -55,6 +56,11 @@ class MemberSpace:
     def ends(self, xp: ModuleType = np) -> tuple[Array, Array]:
         """θ's lower and upper bounds."""
         return self.low, self.high
+
+    def with_bend(self, bend: float) -> "MemberSpace":
+        """The same space, with the labels' transform held."""
+        low, high = (flat(unflat(end)._replace(bend=bend)) for end in self.ends())
+        return dataclasses.replace(self, low=low, high=high)
 
     def values(self, theta: Array) -> Values:
         """The hyperparameters at θ."""
@@ -97,6 +103,10 @@ class Prior(NamedTuple):
         return np.diag(own**-2.0) - is_together * np.outer(pull / total, pull)
 
 
+# The values that θ may take, and their prior.
+Belief = tuple[MemberSpace, Prior]
+
+
 class _Entry(NamedTuple):
     """One hyperparameter's part of a `Prior` and of its space. Fields broadcast."""
 
@@ -116,10 +126,7 @@ def _entries(kind: Kind, rows: Rows, extra: int, bends: tuple[float, float]) -> 
     )
     is_read |= is_extra
     # Distances add up over the d columns, so each counts for less among many.
-    log_d, is_product = (
-        np.log(max(np.sum(rows.is_read & ~rows.is_mark), 1)),
-        kind.form.is_product > 0,
-    )
+    log_d, is_product = np.log(max(rows.features, 1)), kind.form.is_product > 0
     if is_product:
         lengths = np.where(is_code, -0.5, 1.0)
     elif kind.form.is_squared:
@@ -138,7 +145,7 @@ def _entries(kind: Kind, rows: Rows, extra: int, bends: tuple[float, float]) -> 
     )
 
 
-def _built(kind: Kind, rows: Rows, entries: Values) -> tuple[MemberSpace, Prior]:
+def _built(kind: Kind, rows: Rows, entries: Values) -> Belief:
     centre, own, low, high, shared, is_free = np.hstack(
         [np.array(np.broadcast_arrays(*each), float).reshape(6, -1) for each in entries]
     )
@@ -148,9 +155,7 @@ def _built(kind: Kind, rows: Rows, entries: Values) -> tuple[MemberSpace, Prior]
     return space, Prior(centre, shared * is_free, own)
 
 
-def of_member(
-    kind: Kind, rows: Rows, extra: int, bends: tuple[float, float]
-) -> tuple[MemberSpace, Prior]:
+def of_member(kind: Kind, rows: Rows, extra: int, bends: tuple[float, float]) -> Belief:
     """A member's space and prior on this table.
 
     Args:
@@ -160,9 +165,32 @@ def of_member(
     return _built(kind, rows, _entries(kind, rows, extra, bends))
 
 
-def of_spread(kind: Kind, rows: Rows) -> tuple[MemberSpace, Prior]:
-    """The spread's space, and a prior that expects little but a normal's scatter."""
-    own = _entries(kind, rows, 2, (0.0, 0.0))
+def of_one_hot(
+    kind: Kind, rows: Rows, extra: int, bends: tuple[float, float]
+) -> Belief:
+    """`of_member` for classes. Tied labels would gain without limit from less noise."""
+    own = _entries(kind, rows, extra, bends)
+    return _built(kind, rows, own._replace(noise=own.noise._replace(low=-1.8)))
+
+
+def of_logistic(kind: Kind, rows: Rows, noise: float) -> Belief:
+    """The space and prior of a member of the log odds, whose noise is known."""
+    own = _entries(kind, rows, 0, (0.0, 0.0))
+    own = own._replace(
+        amplitude=own.amplitude._replace(centre=-0.5),
+        line=own.line._replace(centre=own.line.centre + 1),
+        noise=own.noise._replace(centre=np.log(noise), is_free=False),
+    )
+    return _built(kind, rows, own)
+
+
+def of_spread(kind: Kind, rows: Rows, has_draws: bool) -> Belief:
+    """The spread's space, and a prior that expects little but a normal's scatter.
+
+    With draws it does not read the members' variance. A row's own residual weighs the
+    draws, and so shows in its leave-one-out variance.
+    """
+    own = _entries(kind, rows, 1 if has_draws else 2, (0.0, 0.0))
     # A row's own label moves its leave-one-out mean. At a fine scale, the spread would
     # read the residual off that column.
     least = np.where(

@@ -11,9 +11,9 @@ from ppd_icl.fit import hamiltonian, newton
 from ppd_icl.fit.newton import Descent
 from ppd_icl.fit.objectives import Shrunk
 from ppd_icl.predictor.adaptive import evidence
-from ppd_icl.predictor.adaptive.evidence import Problem
-from ppd_icl.predictor.adaptive.members import Values
+from ppd_icl.predictor.adaptive.evidence import Evidence, Problem
 from ppd_icl.predictor.adaptive.priors import MemberSpace, Prior, flat, unflat
+from ppd_icl.predictor.adaptive.settings import Values
 from ppd_icl.support import sharding
 
 # A descent stops when a step would gain fewer nats than this for each block.
@@ -39,11 +39,14 @@ class Found(NamedTuple):
       values: with a first axis over the draws. The mode is one draw.
       freedom: how many of the hyperparameters the rows have set, and not the prior.
       rises: Σ_i ∇μ(x_i)∇μ(x_i)ᵀ at the mode, [columns, columns].
+      mode, prior: θ there, and the prior as the evidence has set it.
     """
 
     values: Values
     freedom: float
     rises: NDArray
+    mode: NDArray
+    prior: Prior
 
 
 def _descend(
@@ -80,21 +83,27 @@ def _likeliest_parting(prior: Prior, found: Descent, is_free: NDArray) -> Prior:
     return min((prior._replace(parting=each) for each in _PARTINGS), key=misfit)
 
 
-def _mode(problem: Problem, space: MemberSpace, prior: Prior) -> tuple[Shrunk, Descent]:
-    """The mode of θ, and the objective whose mode it is."""
+def _in_blocks(problem: Problem, space: MemberSpace, theta: NDArray) -> Evidence:
+    """The evidence of blocks whose rows are near under the kernel at θ."""
+    kernel, tokens = space.at(theta)[0].kernel, np.pad(problem.x, ((0, 0), (0, 2)))
+    return evidence.of(problem, kernel.place(tokens), evidence.BLOCKS)  # type: ignore[attr-defined]
+
+
+def _mode(
+    problem: Problem, space: MemberSpace, prior: Prior, earlier: Found | None
+) -> tuple[Shrunk, Descent, Prior]:
+    """The objective, the mode of θ under it, and its prior."""
+    if earlier:
+        prior, blocks = earlier.prior, _in_blocks(problem, space, earlier.mode)
+        objective = Shrunk(blocks, prior.centre, prior.precision())
+        return objective, _descend(objective, space, earlier.mode, _STEPS), prior
     # Which rows are near is not yet known, so the first block is a random one.
     blocks = evidence.of(problem, np.zeros((len(problem.t), 1)), 1)
-    own, objective = (
-        unflat(prior.centre),
-        Shrunk(blocks, prior.centre, prior.precision()),
-    )
+    own = unflat(prior.centre)
+    objective = Shrunk(blocks, prior.centre, prior.precision())
     start = flat(own._replace(lengthscale=own.lengthscale - 0.5))
     found = _descend(objective, space, start, _FIRST_STEPS)
-    kernel, tokens = (
-        space.at(found.theta)[0].kernel,
-        np.pad(problem.x, ((0, 0), (0, 2))),
-    )
-    blocks = evidence.of(problem, kernel.place(tokens), evidence.BLOCKS)  # type: ignore[attr-defined]
+    blocks = _in_blocks(problem, space, found.theta)
     for turn in range(2):
         better = _likeliest_parting(prior, found, space.is_free)
         if turn and abs(np.log(better.parting / prior.parting)) < 0.5:
@@ -102,12 +111,13 @@ def _mode(problem: Problem, space: MemberSpace, prior: Prior) -> tuple[Shrunk, D
         prior, objective = better, Shrunk(blocks, better.centre, better.precision())
         found = _descend(objective, space, found.theta, _STEPS)
     # Only the product can give one column a fine scale and a small share.
-    if space.form.is_product and unflat(found.theta).noise < np.log(_QUIET):
+    is_quiet = unflat(found.theta).noise < np.log(_QUIET)
+    if space.form.is_product and is_quiet and problem.is_warped:
         quiet = _descend(
             objective, space, flat(own._replace(noise=own.noise - 3)), _STEPS
         )
         found = min(found, quiet, key=lambda each: each.local.value)
-    return objective, found
+    return objective, found, prior
 
 
 def _draws(
@@ -125,12 +135,23 @@ def _draws(
 
 
 def search(
-    problem: Problem, space: MemberSpace, prior: Prior, draws: int, seed: int
+    problem: Problem,
+    space: MemberSpace,
+    prior: Prior,
+    draws: int,
+    seed: int,
+    earlier: Found | None = None,
 ) -> Found:
-    """A member's hyperparameters: their mode, or several draws from their posterior."""
-    objective, mode = _mode(problem, space, prior)
+    """A member's hyperparameters: their mode, or several draws from their posterior.
+
+    Args:
+      earlier: a search on like labels, which this one goes on from.
+    """
+    objective, mode, prior = _mode(problem, space, prior, earlier)
     thetas = _draws(objective, space, mode, draws, seed) if draws > 1 else [mode.theta]
     values = jax.tree.map(lambda *a: np.stack(a), *map(space.values, thetas))
     block = np.ix_(space.is_free, space.is_free)
     held = np.linalg.solve(mode.local.curvature[block], objective.precision[block])
-    return Found(values, max(len(held) - np.trace(held), 0), mode.memory)
+    return Found(
+        values, max(len(held) - np.trace(held), 0), mode.memory, mode.theta, prior
+    )

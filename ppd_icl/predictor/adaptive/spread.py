@@ -5,7 +5,7 @@ normal where r is. Its squared prediction scales the members' sd.
 """
 
 from ppd_icl.predictor.adaptive.heads import Summary
-from ppd_icl.predictor.adaptive.members import EXTRA, KINDS
+from ppd_icl.predictor.adaptive.settings import EXTRA, KINDS
 from ppd_icl.support.arrays import Array, namespace, padded
 
 KIND = KINDS["round"]
