@@ -4,7 +4,7 @@ import dataclasses
 
 from ppd_icl.errors import require, require_choice
 from ppd_icl.estimators.adaptive import AdaptiveRegressor
-from ppd_icl.predictor.adaptive.fit import Parts
+from ppd_icl.predictor.adaptive.candidates import Parts
 
 # What `without` may name: each member, each kind of head, the spread, and the discount
 # on outlying rows.

@@ -9,11 +9,13 @@ import pytest
 from scipy import optimize, stats
 from scipy.spatial import distance
 
-from ppd_icl.predictor.adaptive import ensemble, evidence, heads, members, priors
+from ppd_icl.predictor.adaptive import ensemble, evidence, heads, priors
+from ppd_icl.predictor.adaptive.blocks import partition
+from ppd_icl.predictor.adaptive.candidates import Parts
 from ppd_icl.predictor.adaptive.encoder import Encoder
-from ppd_icl.predictor.adaptive.fit import Parts, fit
+from ppd_icl.predictor.adaptive.fit import fit
 from ppd_icl.predictor.adaptive.labels import BINS
-from ppd_icl.predictor.adaptive.members import EXTRA, KINDS, Setting
+from ppd_icl.predictor.adaptive.settings import EXTRA, FLOOR, KINDS, Setting
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -53,7 +55,7 @@ def covariance(name, v, x, y):
 
 
 def system(name, v, x, rows):
-    noise = v.noise**2 + (members.FLOOR * v.amplitude) ** 2
+    noise = v.noise**2 + (FLOOR * v.amplitude) ** 2
     return covariance(name, v, x, x) + np.diag(noise + rows.doubts @ v.bar[EXTRA:] ** 2)
 
 
@@ -65,7 +67,7 @@ def test_the_evidence_of_blocks_and_its_slopes_are_their_derivation(name, monkey
     monkeypatch.setattr(evidence, "BLOCK", 12)
     rows = table().rows
     (space, theta, _, x), t = member(name, rows), rows.scale.unit(rows.labels.y)
-    parts = evidence.partition(x, 2)
+    parts = partition(x, 2)
     assert sorted(np.concatenate(parts)) == list(range(20)) and len(parts) == 2
 
     def misfit(theta):
@@ -79,7 +81,7 @@ def test_the_evidence_of_blocks_and_its_slopes_are_their_derivation(name, monkey
         return -sum(each) - np.log(gain / (1 + gain * t) / typical.std()).sum()
 
     doubts = np.pad(rows.doubts, ((0, 0), (EXTRA, 0)))
-    problem = evidence.Problem(x, doubts, t, rows.scale.typical, True)
+    problem = evidence.Problem(x, doubts, t[:, None], 0 * t, rows.scale.typical, True)
     found = EVIDENCE(evidence.of(problem, x, 2), space, theta)
     assert found.value == pytest.approx(misfit(theta))
     slope = optimize.approx_fprime(theta, misfit, 1e-7)

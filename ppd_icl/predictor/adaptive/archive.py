@@ -1,0 +1,45 @@
+"""A fit's parameters as arrays under their names, as a file stores them, and back."""
+
+import types
+import typing
+from typing import Any, TypeVar
+
+import jax
+from numpy.typing import NDArray
+
+from ppd_icl.errors import expect
+from ppd_icl.predictor.adaptive.settings import NAMES
+
+_Params = TypeVar("_Params")
+
+
+def named(params: object) -> dict[str, NDArray]:
+    """Each array under its path, such as `members.round.values.noise`."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(params)
+    }
+
+
+def restored(kind: type[_Params], arrays: dict[str, NDArray]) -> _Params:
+    """The parameters of this class whose arrays `named` gave.
+
+    The classes' annotations say how the arrays nest. A dictionary is by member.
+    """
+
+    def has(path: str) -> bool:
+        return any(f"{name}.".startswith(path) for name in arrays)
+
+    def built(own: Any, path: str) -> Any:
+        if path[:-1] in arrays:
+            return arrays[path[:-1]][()]
+        if isinstance(own, types.UnionType):  # It is optional.
+            return built(own.__args__[0], path) if has(path) else None
+        expect(has(path))
+        if typing.get_origin(own) is dict:
+            present = (name for name in NAMES if has(f"{path}{name}."))
+            return {k: built(own.__args__[1], f"{path}{k}.") for k in present}
+        fields = typing.get_type_hints(own).items()
+        return own(**{name: built(each, f"{path}{name}.") for name, each in fields})
+
+    return built(kind, "")
