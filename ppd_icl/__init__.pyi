@@ -16,6 +16,7 @@ from .distributions import Normal as Normal
 from .errors import DivergenceError as DivergenceError
 from .errors import InputError as InputError
 from .errors import PPDWarning as PPDWarning
+from .estimators.adaptive import AdaptiveClassifier as AdaptiveClassifier
 from .estimators.adaptive import AdaptiveRegressor as AdaptiveRegressor
 from .estimators.classifier import PPDClassifier as PPDClassifier
 from .estimators.regressor import PPDRegressor as PPDRegressor
@@ -50,5 +51,6 @@ from .transformer.weights import Transformer as Transformer
 from .transformer.weights import moments as moments
 from .transformer.weights import repeat as repeat
 from .validation.folds import cross_validate as cross_validate
+from .validation.scorer import crps_scorer as crps_scorer
 
 __version__: str

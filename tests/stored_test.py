@@ -66,10 +66,27 @@ def test_classifiers(name):
     np.testing.assert_allclose(found, CLASSIFIERS[name], rtol=TOLERANCE)
 
 
-def test_the_adaptive_estimator():
-    stored = json.loads((STORED / "answers-adaptive-v2.json").read_text())
-    fitted = ppd_icl.AdaptiveRegressor.load(STORED / "adaptive-v2.json")
-    found = fitted.predict_quantiles(fitted.training_table()[0][:4])
+def stored_queries(fitted, stored):
+    """The first rows, with the changes that make some a new level or a later date."""
+    X = fitted.training_table()[0][:4]
+    return X.assign(**stored.get("changes", {}))
+
+
+@pytest.mark.filterwarnings("ignore:.*categories that the data lack")
+def test_the_adaptive_classifier():
+    stored = json.loads((STORED / "answers-adaptive-classifier-v1.json").read_text())
+    fitted = ppd_icl.AdaptiveClassifier.load(STORED / "adaptive-classifier-v1.json")
+    assert list(fitted.classes_) == stored["classes"]
+    found = fitted.predict_proba(stored_queries(fitted, stored))
+    np.testing.assert_allclose(found, stored["probabilities"], atol=TOLERANCE)
+
+
+@pytest.mark.filterwarnings("ignore:.*categories that the data lack")
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_adaptive_estimator(version):
+    stored = json.loads((STORED / f"answers-adaptive-v{version}.json").read_text())
+    fitted = ppd_icl.AdaptiveRegressor.load(STORED / f"adaptive-v{version}.json")
+    found = fitted.predict_quantiles(stored_queries(fitted, stored))
     expected = np.array(stored["quantiles"])
     sd = (expected[:, 2:] - expected[:, :1]) / 3.29  # From the 90% interval.
     assert np.max(abs(found - expected) / sd) <= TOLERANCE
@@ -97,7 +114,8 @@ def test_an_earlier_adaptive_model_is_fitted_again_from_all_that_it_stored():
     [
         ("PPDRegressor", "regressor-targets-v4"),
         ("PPDClassifier", "classifier-v2"),
-        ("AdaptiveRegressor", "adaptive-v2"),
+        ("AdaptiveRegressor", "adaptive-v3"),
+        ("AdaptiveClassifier", "adaptive-classifier-v1"),
     ],
 )
 def test_the_newest_formats_are_written_as_they_were_stored(kind, name, tmp_path):

@@ -2,20 +2,21 @@
 
 import collections
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
-from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
 from ppd_icl.errors import require
 from ppd_icl.estimators import inputs, storage
 from ppd_icl.predictor.model import Spec, TableModel
 from ppd_icl.predictor.predictive import Predictive, warn_of
-from ppd_icl.support import files, naming
+from ppd_icl.support import files, limits, naming
 from ppd_icl.tables.schema import familiar
 from ppd_icl.tables.table import Table, checked_columns
 
@@ -118,14 +119,57 @@ class Estimator(BaseEstimator):
         return restored
 
 
-class Regressor(CheckedScore, RegressorMixin, Estimator, Generic[_Model]):
+class Classifier(CheckedScore, ClassifierMixin, Estimator):
+    """An estimator of classes. A subclass gives `predict_log_proba`."""
+
+    def table_of(
+        self, X: ArrayLike, y: ArrayLike, **columns: ArrayLike | None
+    ) -> Table:
+        """The table whose labels are places in `classes_`, which this sets."""
+        inputs.check_order(X, y=y)
+        self.classes_, places = inputs.classes_of(type(self).__name__, y)
+        table, count = super().table_of(X, places, **columns), len(self.classes_)
+        require(
+            2 <= count <= limits.MAX_CLASSES,
+            f"the labels have {count} class{'es' * (count > 1)}; use 2 to "
+            f"{limits.MAX_CLASSES}",
+        )
+        return dataclasses.replace(table, classes=self.classes_)
+
+    def predict_log_proba(self, X: ArrayLike) -> NDArray:
+        """The natural log of `predict_proba`, [q, classes]."""
+        raise NotImplementedError
+
+    def predict_proba(self, X: ArrayLike) -> NDArray:
+        """Each class's probability, [q, classes], in the order of `classes_`.
+
+        Args:
+          X: the queries, [q, features]. A DataFrame's columns are matched by name.
+        """
+        return np.exp(self.predict_log_proba(X))
+
+    def predict(self, X: ArrayLike) -> NDArray:
+        """The likeliest class, [q].
+
+        Args:
+          X: the queries, [q, features]. A DataFrame's columns are matched by name.
+        """
+        log_p = self.predict_log_proba(X)
+        require(
+            not np.isnan(log_p).any(),
+            "some rows have no probabilities; use the default depth and precision",
+        )
+        return self.classes_[log_p.argmax(1)]
+
+
+class OneModel(Estimator, Generic[_Model]):
     """An estimator whose fit is one `TableModel`, which it keeps as `model_`."""
 
     model_: _Model
 
-    def _fit(self, table: Table, earlier: _Model | None = None) -> None:
+    def _fit(self, table: Table, earlier: _Model | None = None, **more: Any) -> None:
         self._note_arguments()
-        self._keep(self.MODEL.fit(self.spec_for(table), table, earlier))  # type: ignore[arg-type]
+        self._keep(self.MODEL.fit(self.spec_for(table), table, earlier, **more))  # type: ignore[arg-type]
 
     def _keep(self, model: _Model) -> None:
         """Sets the fitted attributes."""
@@ -163,6 +207,17 @@ class Regressor(CheckedScore, RegressorMixin, Estimator, Generic[_Model]):
         warn_of(doubts)
         return parts
 
+    def training_table(self) -> tuple[pd.DataFrame, pd.Series | pd.DataFrame]:
+        """The rows that predictions are conditioned on, under their names.
+
+        The labels are a Series, or a DataFrame if there are several targets.
+        """
+        return self.model_.table.frames()
+
+
+class Regressor(CheckedScore, RegressorMixin, OneModel[_Model]):
+    """An estimator of numbers, and the summaries of its answers."""
+
     def _distribution(self, X: ArrayLike, **given: ArrayLike | None) -> Predictive:
         return self._predict(X, lambda found: found, True, **given)[0]
 
@@ -186,10 +241,3 @@ class Regressor(CheckedScore, RegressorMixin, Estimator, Generic[_Model]):
             "no quantiles are asked for; give levels such as [0.1, 0.9]",
         )
         return np.concatenate(self._predict(X, summary, False, **given))
-
-    def training_table(self) -> tuple[pd.DataFrame, pd.Series | pd.DataFrame]:
-        """The rows that predictions are conditioned on, under their names.
-
-        The labels are a Series, or a DataFrame if there are several targets.
-        """
-        return self.model_.table.frames()

@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils import get_tags
-from sklearn.utils.validation import assert_all_finite, validate_data
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import assert_all_finite, column_or_1d, validate_data
 
 from ppd_icl.errors import require
 from ppd_icl.tables.schema import Features, Schema, familiar
@@ -55,6 +56,27 @@ def _target_name(y: object, labels: NDArray) -> str | list[str]:
     if len(set(given)) < len(names):
         return "y" if labels.ndim == 1 else [f"y{j}" for j in range(labels.shape[1])]
     return given[0] if labels.ndim == 1 else given
+
+
+def classes_of(estimator: str, y: ArrayLike | None) -> tuple[NDArray, ArrayLike]:
+    """The sorted classes of labels y, and each label's place among them.
+
+    The places keep a column's name and index. `estimator` is its name, for a message.
+    """
+    require(
+        y is not None,
+        f"{estimator} requires y to be passed, but the target y is None; give it",
+    )
+    # Among text, NumPy would make a level of nan.
+    require(
+        not pd.isna(np.array(given := familiar(y), object)).any(),
+        "some labels are missing (NaN); remove those rows",
+    )
+    check_classification_targets(labels := column_or_1d(given, warn=True))
+    classes, places = np.unique(labels, return_inverse=True)
+    if isinstance(given, pd.Series):
+        return classes, pd.Series(places, given.index, name=given.name)
+    return classes, places
 
 
 def table_of(

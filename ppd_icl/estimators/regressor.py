@@ -117,8 +117,10 @@ class PPDRegressor(Arguments, MultiOutputMixin, Regressor[PlainModel]):
             self._fit(self.table_of(X, y, **columns), getattr(self, "model_", None))
         return self
 
-    def _fit(self, table: Table, earlier: PlainModel | None = None) -> None:
-        super()._fit(table, earlier if self.warm_start else None)
+    def _fit(
+        self, table: Table, earlier: PlainModel | None = None, **more: Any
+    ) -> None:
+        super()._fit(table, earlier if self.warm_start else None, **more)
 
     def _keep(self, model: PlainModel) -> None:
         solver, shown = model.solver, model.shown

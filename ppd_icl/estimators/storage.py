@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from ppd_icl import constructions, likelihoods
@@ -87,10 +88,16 @@ def _migrate_classifier(stored: Entries) -> None:
     stored["params"].setdefault("warm_start", False)
 
 
+def _verify(stored: Entries) -> None:
+    expect(stored["digest"] == _digest(stored))
+
+
 def _migrate_adaptive(stored: Entries) -> str | None:
     """Verifies the digest. Version 1 has none, and is checked value by value."""
     if stored["format_version"] > 1:
-        expect(stored["digest"] == _digest(stored))
+        _verify(stored)
+        if stored["format_version"] < 3:
+            stored["seasons"] = []
         return None
     rows, members = unpack(stored["rows"]), stored["members"]
     expect(
@@ -115,13 +122,29 @@ def _migrate_adaptive(stored: Entries) -> str | None:
 
 REGRESSOR = Format("ppd-icl regressor", 4, _migrate_regressor)
 CLASSIFIER = Format("ppd-icl classifier", 2, _migrate_classifier)
-ADAPTIVE = Format(
-    "ppd-icl adaptive regressor",
-    2,
-    _migrate_adaptive,
-    ("neighbors", "random_state"),
-    True,
-)
+_SEEDED = "neighbors", "random_state"
+ADAPTIVE = Format("ppd-icl adaptive regressor", 3, _migrate_adaptive, _SEEDED, True)
+ADAPTIVE_CLASSIFIER = Format("ppd-icl adaptive classifier", 1, _verify, _SEEDED, True)
+
+# Classes that JSON has no form for, by pandas' name for them.
+_TIMES: dict[str, Callable[[list[str]], NDArray]] = {
+    "datetime64": lambda text: np.array(text, "datetime64"),
+    "timedelta64": lambda text: pd.to_timedelta(text).to_numpy(),
+}
+
+
+def _stored_classes(classes: NDArray) -> object:
+    if (kind := pd.api.types.infer_dtype(classes)) not in _TIMES:
+        return classes
+    each = pd.to_timedelta(classes) if classes.dtype.kind == "m" else classes
+    return {kind: list(map(str, each))}
+
+
+def _restored_classes(stored: list[object] | dict[str, list[str]]) -> NDArray:
+    if isinstance(stored, list):
+        return np.array(stored)
+    [(kind, text)] = stored.items()
+    return _TIMES[kind](text)
 
 
 def _digest(entries: Entries) -> str:
@@ -154,6 +177,8 @@ def write(
     entries: Entries = {
         "params": {name: _plain(name, v) for name, v in arguments.items()}
     }
+    if table.classes is not None:
+        entries["classes"] = _stored_classes(table.classes)
     entries |= table.features.stored() | own | {"rows": pack(**rows)}
     entries |= {"digest": _digest(entries)} if kind.has_digest else {}
     files.write_json(path, kind.name, kind.version, entries)
@@ -181,7 +206,10 @@ def _table(stored: Entries) -> Table:
     expect(not np.isinf(x).any() and np.isfinite(y).all())
     features = Features.restored(stored, x.shape[1])
     names = stored.get("target_name", "y"), dict(stored.get("column_names", {}))
-    return Table(x, y, rows, features, checked_columns(rows, **columns), *names)
+    classes = _restored_classes(stored["classes"]) if "classes" in stored else None
+    return Table(
+        x, y, rows, features, checked_columns(rows, **columns), *names, classes
+    )
 
 
 @contextlib.contextmanager

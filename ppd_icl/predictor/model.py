@@ -19,6 +19,7 @@ from ppd_icl.distributions import Normal
 from ppd_icl.errors import InputError, require
 from ppd_icl.likelihoods.record import Likelihood
 from ppd_icl.likelihoods.supports import SUPPORTS, Support
+from ppd_icl.predictor.explanation import Explanation
 from ppd_icl.predictor.joint import Joint
 from ppd_icl.predictor.predictive import Predictive
 from ppd_icl.predictor.runner import Advance, unwatched
@@ -120,6 +121,10 @@ class Spec:
         """Refuses those of `table.COLUMNS` that the model cannot use."""
         self.target.check_columns(columns)
 
+    def check_explain(self) -> None:
+        """Refuses `explain`, unless the model has it."""
+        raise InputError("only the adaptive model explains its answers; use --adaptive")
+
     def check_joint(self) -> None:
         """Refuses covariances and joint draws, unless the model has them."""
         raise InputError("this model has no joint draws; use the plain GP")
@@ -219,6 +224,10 @@ class TableModel(abc.ABC):
 
     def predict_joint(self, x: NDArray) -> Joint:
         """The queries x together, with their covariance, if the spec allows that."""
+        raise NotImplementedError
+
+    def explain(self, x: NDArray, count: int) -> Explanation:
+        """The `count` rows and the features behind each answer, if it can say."""
         raise NotImplementedError
 
     def remarks(self, x: NDArray, has_converged: bool) -> list[str]:

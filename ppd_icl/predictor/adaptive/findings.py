@@ -1,21 +1,24 @@
 """What the adaptive estimator found in a table, as numbers and in words."""
 
-from typing import NamedTuple
-
 import numpy as np
 import pandas as pd
 
+from ppd_icl.predictor.adaptive.candidates import FOLDS
+from ppd_icl.predictor.adaptive.classes import ClassParams
 from ppd_icl.predictor.adaptive.encoder import Encoder, Rows
-from ppd_icl.predictor.adaptive.ensemble import Ensemble
+from ppd_icl.predictor.adaptive.ensemble import Ensemble, Params
 from ppd_icl.predictor.adaptive.histogram import Histogram
-from ppd_icl.predictor.adaptive.members import KINDS
+from ppd_icl.predictor.adaptive.settings import LOGISTIC, NAMES, UNGROUPED
+from ppd_icl.tables.table import Table
 
 _KERNELS = {
     "product": "ANOVA",
     "stepped": "Laplace on ranks",
     "round": "Matérn 3/2",
     "turned": "RBF with projections",
+    UNGROUPED: "Matérn 3/2 without the groups",
 }
+_KERNELS |= {name: f"logistic {_KERNELS[kind]}" for name, kind in LOGISTIC.items()}
 
 # A smaller bend hardly changes the labels.
 _STRAIGHT = 0.5
@@ -24,32 +27,15 @@ _STRAIGHT = 0.5
 _LISTED = 3
 
 
-class Findings(NamedTuple):
-    """What a fit found, judged on rows that were left out one at a time.
-
-    Attributes:
-      members: a row for each, with its `weight`, its `bend` and its `tail`.
-      sds: the 10% and the 90% quantile over the rows of the predictive sd.
-      coverage: of the 90% intervals.
-    """
-
-    members: pd.DataFrame
-    sds: tuple[float, float]
-    coverage: float
+def weights(pool: dict[str, np.ndarray]) -> pd.DataFrame:
+    """A row for each member, with its share of the pool as its `weight`."""
+    found = pd.Series({name: pool[name] for name in NAMES if name in pool}, dtype=float)
+    return (found / max(found.sum(), 1e-300)).to_frame("weight")
 
 
-def of(ensemble: Ensemble, found: Histogram, y: np.ndarray) -> Findings:
-    """An ensemble's findings, from what it says of the labels y when they are out."""
-    own = ensemble.params
-    members = pd.DataFrame(
-        {
-            "weight": {name: own.pool[name] for name in KINDS if name in own.pool},
-            "bend": ensemble.warp.bend,
-            "tail": own.weights[0, 0] / own.weights[0].sum(),
-        }
-    )
-    is_inside = (found.quantile(0.05) <= y) & (y <= found.quantile(0.95))
-    return Findings(members, tuple(np.quantile(found.sd, [0.1, 0.9])), is_inside.mean())
+def coverage(found: Histogram, y: np.ndarray) -> float:
+    """The share of the labels y that lie inside their 90% intervals."""
+    return np.mean((found.quantile(0.05) <= y) & (y <= found.quantile(0.95)))
 
 
 def _transform(bend: float, y: np.ndarray) -> str:
@@ -76,24 +62,57 @@ def _target(rows: Rows, bend: float) -> str:
     return "; ".join(words)
 
 
-def in_words(found: Findings, ensemble: Ensemble, encoder: Encoder) -> list[str]:
-    """Four lines: the model, the target, the predictive sd, and the coverage."""
-    own, (low, high) = ensemble.params, found.sds
-    weights = found.members.weight.sort_values(ascending=False)
-    kernels = (
-        f"{_KERNELS.get(k, k)} {w:.0%}" for k, w in weights.items() if w >= 0.005
-    )
-    model = f"an average of Gaussian processes, with the kernels {', '.join(kernels)}"
-    if (draws := len(next(iter(own.members.values())).values.noise)) > 1:
-        model += f"; each over {draws} posterior draws of its hyperparameters"
-    if own.neighbors:
-        model += f"; each on a query's {own.neighbors} nearest rows"
-    held = f"the 90% intervals hold {found.coverage:.0%} of {len(own.kept):,} rows"
-    if copies := len(encoder.y) - len(encoder.rows.views):
-        held += f"; {copies:,} duplicate rows were set aside"
+def _model(params: Params | ClassParams, encoder: Encoder, table: Table) -> str:
+    shares = weights(params.pool).weight.sort_values(ascending=False)
+    kernels = (f"{_KERNELS.get(k, k)} {w:.0%}" for k, w in shares.items() if w >= 0.005)
+    words = [f"an average of Gaussian processes, with the kernels {', '.join(kernels)}"]
+    first = next(iter(params.members.values()))
+    if (draws := len(first.values.noise)) == FOLDS:
+        words.append(f"each fitted {FOLDS} times, without one fold of the rows")
+    elif draws > 1:
+        words.append(f"each over {draws} posterior draws of its hyperparameters")
+    if params.neighbors:
+        words.append(f"each on a query's {params.neighbors} nearest rows")
+    if first.blocks:
+        words.append(f"each on a block of {first.blocks.rows.shape[1]:,} nearby rows")
+    names = table.features.names
+    words += [f"the phase of {names[i]} in the {cycle}" for i, cycle in encoder.seasons]
+    return f"model: {'; '.join(words)}"
+
+
+def _copies(encoder: Encoder) -> str:
+    count = len(encoder.y) - len(encoder.places)
+    return f"; {count:,} duplicate rows were set aside" * bool(count)
+
+
+def of_numbers(
+    ensemble: Ensemble, encoder: Encoder, table: Table, found: Histogram, y: np.ndarray
+) -> list[str]:
+    """Four lines: the model, the target, the predictive sd, and the coverage.
+
+    Args:
+      found, y: the distributions of rows that were left out, and their labels.
+    """
+    low, high = np.quantile(found.sd, [0.1, 0.9])
+    held = f"the 90% intervals hold {coverage(found, y):.0%} of {len(y):,} rows"
     return [
-        f"model: {model}",
+        _model(ensemble.params, encoder, table),
         f"target: {_target(encoder.rows, ensemble.warp.bend)}",
         f"predictive sd: from {low:.3g} to {high:.3g} over the middle 80% of the rows",
-        f"leave-one-out: {held}",
+        f"leave-one-out: {held}{_copies(encoder)}",
+    ]
+
+
+def of_classes(
+    params: ClassParams, encoder: Encoder, table: Table, scores: pd.DataFrame
+) -> list[str]:
+    """Three lines: the model, the classes, and the `class_summary` of rows left out."""
+    shares = pd.Series(table.labels).value_counts(normalize=True)
+    listed = [f"{name} ({share:.0%})" for name, share in shares.head(_LISTED).items()]
+    listed += ["…"] * (len(shares) > _LISTED)
+    return [
+        _model(params, encoder, table),
+        f"target: {len(shares)} classes: {', '.join(listed)}",
+        f"leave-one-out: right on {1 - scores.error.mean():.0%} of {len(scores):,} "
+        f"rows, with a log loss of {scores.log_score.mean():.3g}{_copies(encoder)}",
     ]

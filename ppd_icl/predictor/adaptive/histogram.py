@@ -25,6 +25,13 @@ class Histogram:
 
     runs_in_numpy = True
 
+    @classmethod
+    def of_classes(cls, probabilities: Array) -> "Histogram":
+        """The distribution of a class's place, from their probabilities, [q, C]."""
+        xp, (q, count) = namespace(probabilities), probabilities.shape
+        edges = xp.arange(count + 1, dtype=probabilities.dtype) - 0.5
+        return cls(xp.tile(edges, (q, 1)), probabilities, xp.ones(q, edges.dtype))
+
     def _each(self, value: Array) -> Array:
         """One number, or one for each query, as a column."""
         return namespace(self, value).broadcast_to(value, self.step.shape)[:, None]
