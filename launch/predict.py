@@ -4,7 +4,8 @@
   ppd-icl predict --data=homes.csv --target=price --queries=new.csv --output=out.csv
   ppd-icl predict --data=homes.csv --target=price --grid=100 --kernel=matern32
 
-Writes the query's columns, mean, sd (noise included) and the quantiles. To test whether
+Writes the query's columns, mean, sd (noise included) and the quantiles. For a
+target of text, or of 0 and 1, it writes each class's probability. To test whether
 the intervals hold on your data, use `ppd-icl validate`. What the fit found, and any
 warnings, go to standard error.
 
@@ -49,6 +50,10 @@ class PredictFlags(cli.OutputFlags, table_flags.TableFlags):
     probabilities: str | None = cli.flag(
         None, "CSV file for each query's bin probabilities. Needs --bins."
     )
+    explain: str | None = cli.flag(
+        None,
+        "CSV file for each feature's share in each answer, and the rows behind it.",
+    )
     layers: bool = cli.flag(False, "Also report how many layers the answers took.")
     save: str | None = cli.flag(None, "File to save the fitted model in.")
     model: str | None = cli.flag(
@@ -68,28 +73,30 @@ def command(flags: PredictFlags) -> None:
         "a saved model brings its data; leave out --data, --target, --features and any "
         "column's name",
     )
-    outputs = [flags.output, flags.probabilities, flags.plot, flags.save]
+    outputs = [flags.output, flags.probabilities, flags.plot, flags.save, flags.explain]
     files.check_outputs(
         outputs, [flags.data, flags.queries, flags.model, flags.checkpoint]
     )
+    import numpy as np
+    from sklearn.base import is_classifier
+
     from ppd_icl.launch import picture, reports
     from ppd_icl.tables.queries import Grid, QueryFile
     from ppd_icl.tables.schema import Features, Schema
 
-    written = flags.output, flags.probabilities, flags.plot
+    written = flags.output, flags.probabilities, flags.explain, flags.plot
     columns = flags.quantiles, flags.exceeds or (), flags.draws
     request = reports.Request(*written, *columns, flags.seed, flags.layers)
     if flags.model:
         estimator = flags.loaded(flags.model)
         X, y = estimator.training_table()
-        named, features = (
-            estimator.model_.table.column_names,
-            estimator.model_.table.features,
-        )
+        table = estimator.model_.table
+        named, features, classes = table.column_names, table.features, table.classes
     else:
         estimator, X, y, keywords = flags.estimator_and_table(flags.seed)
         named = {key: column.name for key, column in keywords.items()}
         features = Features.of(X.shape[1], X.columns, Schema.of(X), flags.lonlat)
+        classes = np.unique(y) if is_classifier(estimator) else None
     require(
         y.ndim == 1 or not flags.plot,
         "--plot draws one target; leave it out, or give one --target",
@@ -100,7 +107,7 @@ def command(flags: PredictFlags) -> None:
             X, flags.grid or 0, features.schema, (features.lonlat or [None])[0]
         )
     else:
-        is_compared = flags.plot and not picture.is_drawn_in_place(features)
+        is_compared = flags.plot and not picture.is_drawn_in_place(features, classes)
         target = str(y.name) if is_compared else None
         optional = {key: name for key, name in named.items() if key != "censored"}
         dialect = (
@@ -111,7 +118,7 @@ def command(flags: PredictFlags) -> None:
             flags.date_format,
             flags.missing,
         )
-        queries = QueryFile(flags.queries, list(X), target, *dialect)
+        queries = QueryFile(flags.queries, list(X), target, *dialect, classes)
     if "exposure" in named and "exposure" not in queries.known:
         require(
             getattr(queries, "target", None) is None,

@@ -24,6 +24,9 @@ from ppd_icl.validation.folds import check_seed
 
 MAX_PLOTTED = 1_000_000
 
+# So many rows are listed for each query that is explained.
+_LEANED_ON = 5
+
 logger = logging.getLogger("ppd_icl")
 
 
@@ -33,6 +36,7 @@ class Request:
 
     output: files.PathLike | None = None
     probabilities: files.PathLike | None = None
+    explain: files.PathLike | None = None
     plot: files.PathLike | None = None
     quantiles: tuple[float, ...] = (0.05, 0.5, 0.95)
     exceeds: tuple[float, ...] = ()
@@ -59,6 +63,8 @@ class Request:
         if self.draws:
             limits.check_joint(queries.count())
             spec.check_joint()
+        if self.explain:
+            spec.check_explain()
         require(
             spec.target.bins or not self.probabilities,
             "--probabilities needs bins; give --bins",
@@ -84,6 +90,12 @@ def _label(value: float) -> str:
 def _results(
     predictive: Predictive, model: TableModel, request: Request
 ) -> pd.DataFrame:
+    if (classes := model.table.classes) is not None:
+        p, names = predictive.probabilities, pd.Series(classes).astype(str)
+        best = names.map(writing.as_text).to_numpy()[p.argmax(1)]
+        return pd.DataFrame(
+            {"predicted": best} | dict(zip("p_" + names, p.T, strict=True))
+        )
     columns = {"mean": predictive.mean, "sd": predictive.sd}
     labels = model.spec.target.support
     if labels.is_binary:
@@ -127,6 +139,25 @@ def _probabilities(predictive: Predictive) -> pd.DataFrame:
     return pd.DataFrame(predictive.probabilities, columns=names)
 
 
+def _explanation(model: TableModel, x: np.ndarray) -> pd.DataFrame:
+    """The baseline and each feature's share, and then each row's line and weight."""
+    found = model.explain(x, _LEANED_ON)
+    columns = {"baseline": found.baseline, **found.shares.add_prefix("share_")}
+    ranks = found.rows.groupby("query").cumcount()
+    for k in range(_LEANED_ON):
+        own = found.rows[ranks == k].set_index("query").reindex(found.shares.index)
+        columns |= {
+            f"row_{k + 1}": own.row.convert_dtypes(),
+            f"weight_{k + 1}": own.weight,
+        }
+    return pd.DataFrame(columns)
+
+
+def _usable(model: TableModel, x: np.ndarray, usable: np.ndarray) -> np.ndarray:
+    """A query that cannot be answered keeps its place behind a stand-in."""
+    return np.where(usable[:, None], x, model.table.x[0])
+
+
 def _answers(
     model: TableModel, queries: QueryFile | Grid, request: Request, progress: bool
 ) -> Iterator[tuple[Batch, np.ndarray, Predictive, np.ndarray | None]]:
@@ -149,8 +180,7 @@ def _answers(
                 values = values if neutral else np.nan_to_num(values)
                 usable &= is_allowed(values)
                 known[name] = np.where(usable, values, neutral)
-            # A row that cannot be answered keeps its place behind a stand-in.
-            x = np.where(usable[:, None], batch.x, model.table.x[0])
+            x = _usable(model, batch.x, usable)
             if not request.draws:
                 yield batch, usable, model.predict(x, bar.update, **known), None
                 continue
@@ -180,20 +210,25 @@ def write_predictions(
     plotted, checked, skipped = [], [], 0
     stride = max(queries.count() // 1024, 1)
     with contextlib.ExitStack() as stack:
-        paths = [request.output, *filter(None, [request.probabilities])]
+        paths = [
+            request.output,
+            *filter(None, [request.probabilities, request.explain]),
+        ]
         outputs = [stack.enter_context(writing.destination(path)) for path in paths]
         answers = _answers(model, queries, request, progress)
         for index, (batch, usable, predictive, draws) in enumerate(answers):
             tables = [_named_results(predictive, draws, model, request)]
             tables += [_probabilities(predictive)] if request.probabilities else []
+            if request.explain:
+                tables.append(_explanation(model, _usable(model, batch.x, usable)))
             for file, table in zip(outputs, tables, strict=True):
                 table = writing.beside(batch.columns, _placed(table, usable))
                 writing.append(table, file, index == 0)
             if request.plot:
-                more = tables[0].filter(regex="^(sd$|p_exceeds_)")
-                summary = _placed(predictive.summary().join(more), usable)
+                summary = picture.summary(model, predictive, batch.observed)
+                summary = summary.join(tables[0].filter(regex="^(sd$|p_exceeds_)"))
                 plotted.append(
-                    (batch.x, summary.assign(observed=batch.observed, **batch.known))
+                    (batch.x, _placed(summary, usable).assign(**batch.known))
                 )
             checked.append(batch.x[usable][::stride].copy())
             doubts += predictive.doubts(usable)

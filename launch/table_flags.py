@@ -11,7 +11,7 @@ from ppd_icl.support import files
 if TYPE_CHECKING:  # A command imports JAX only once its flags are sound.
     import pandas as pd
 
-    from ppd_icl.estimators.base import Regressor
+    from ppd_icl.estimators.base import OneModel
 
 logger = logging.getLogger("ppd_icl")
 
@@ -20,6 +20,9 @@ _SHARED = {"neighbors", "bins", "bin_range"}
 
 # Only the plain GP takes the rest of those, and these.
 _PLAIN = {"noise_column", "exposure_column", "draws"}
+
+# These describe a distribution of numbers, which classes do not have.
+_FOR_NUMBERS = {"bins", "bin_range", "quantiles", "exceeds", "probabilities"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,10 +34,12 @@ class DataFlags(cli.Flags):
     features: list[str] | None = cli.flag(
         None,
         "Columns to predict from. By default all that hold numbers which vary, but no"
-        " row numbers. Dates and text are features when they are named here.",
+        " row numbers; for the adaptive model, also dates and text that repeats.",
     )
     categorical: list[str] | None = cli.flag(
-        None, "Further features, which are categories even if they hold numbers."
+        None,
+        "Further features, which are categories even if they hold numbers. Name the "
+        "target here if its numbers are classes.",
     )
     date_format: str | None = cli.flag(
         None, "Such as %d/%m/%Y. Needed only where a file does not show it."
@@ -66,7 +71,7 @@ class EstimatorFlags(cli.Flags):
     adaptive: bool | None = cli.flag(
         None,
         "The adaptive model is the default. Its spread and shape follow the table, and "
-        "it takes missing cells, dates and text with few levels. One plain GP runs "
+        "it takes classes, missing cells, dates and text. One plain GP runs "
         "with --noadaptive; with any flag from --kernel to --max_fit_rows, except "
         "--neighbors, --bins and --bin_range; and for error bars, an exposure, joint "
         "draws, several targets or censored cells.",
@@ -111,7 +116,7 @@ class EstimatorFlags(cli.Flags):
     neighbors: int | None = cli.flag(
         None,
         "Each query attends to this many nearest rows only. By default to all, or to "
-        "64 if there are too many.",
+        "nearby ones if there are too many.",
     )
     transform: str | None = cli.flag(
         None, "log: model the logarithm of a positive target."
@@ -175,9 +180,20 @@ class TableFlags(cli.AllowFlags, EstimatorFlags, DataFlags):
         flags = [f"--{name}" for name in sorted(names - {"adaptive"})]
         return ", ".join(["--noadaptive"] * (self.adaptive is False) + flags)
 
-    def _choice(self, is_adaptive: bool) -> tuple[type["Regressor"], dict[str, Any]]:
+    def _number_flags(self) -> str:
+        """The flags on the command line that only a target of numbers can take."""
+        return ", ".join(f"--{name}" for name in sorted(self.present & _FOR_NUMBERS))
+
+    def _choice(
+        self, is_adaptive: bool, has_classes: bool = False
+    ) -> tuple[type["OneModel"], dict[str, Any]]:
         """An estimator's class, and its arguments from the command line."""
-        from ppd_icl import AdaptiveRegressor, PPDRegressor, load_model
+        from ppd_icl import (
+            AdaptiveClassifier,
+            AdaptiveRegressor,
+            PPDRegressor,
+            load_model,
+        )
 
         arguments = self.given(EstimatorFlags)
         arguments.pop("adaptive", None)
@@ -187,7 +203,12 @@ class TableFlags(cli.AllowFlags, EstimatorFlags, DataFlags):
                 f"the adaptive model takes no {self._plain_flags()}; leave that out, "
                 "or fit a plain GP",
             )
-            return AdaptiveRegressor, arguments
+            require(
+                not (has_classes and self._number_flags()),
+                f"the target has classes, which take no {self._number_flags()}; leave "
+                "that out, since each class's probability is written anyway",
+            )
+            return AdaptiveClassifier if has_classes else AdaptiveRegressor, arguments
         if "transform" in arguments:
             arguments["target_transform"] = arguments.pop("transform")
         if self.depth.isdecimal():
@@ -196,20 +217,32 @@ class TableFlags(cli.AllowFlags, EstimatorFlags, DataFlags):
             arguments["checkpoint"] = load_model(self.checkpoint, allow=self.allow)
         return PPDRegressor, arguments
 
-    def loaded(self, path: str) -> "Regressor":
+    def loaded(self, path: str) -> "OneModel":
         """The estimator in a file, of whichever class that holds."""
         from ppd_icl.estimators import storage
 
-        is_adaptive = self.adaptive or files.holds(path, storage.ADAPTIVE.name)
-        kind, arguments = self._choice(is_adaptive)
+        has_classes = files.holds(path, storage.ADAPTIVE_CLASSIFIER.name)
+        is_adaptive = (
+            self.adaptive or has_classes or files.holds(path, storage.ADAPTIVE.name)
+        )
+        kind, arguments = self._choice(is_adaptive, has_classes)
         found = kind.load(path, allow=self.allow, **arguments)
         name = "the adaptive model" if is_adaptive else "the plain GP"
         logger.info(f"running {name} in {path}")
         return found
 
+    def _classes(self, y: "pd.Series") -> "pd.Series | None":
+        """The target as classes if it is text, or 0 and 1 with no flag for numbers."""
+        from ppd_icl.tables.schema import Schema
+
+        if y.dtype == "category":
+            Schema.of(y.to_frame())  # It warns of two spellings of one class.
+            return y.astype(object)
+        return y.astype(int) if set(y) == {0, 1} and not self._number_flags() else None
+
     def estimator_and_table(
         self, seed: int, **more: str | None
-    ) -> tuple["Regressor", "pd.DataFrame", Any, dict[str, "pd.Series"]]:
+    ) -> tuple["OneModel", "pd.DataFrame", Any, dict[str, "pd.Series"]]:
         """The estimator that the flags and the data ask for, and X, y and its keywords.
 
         One line of the log says which it is, and why.
@@ -250,9 +283,12 @@ class TableFlags(cli.AllowFlags, EstimatorFlags, DataFlags):
                 f"data have {reason}; leave --adaptive out",
             )
             estimator = self._choice(False)[0](**arguments)
-        logger.info(
-            f"running one plain GP, because of {reason}"
-            if reason
-            else "running the adaptive model; --noadaptive runs one plain GP"
-        )
+        line = "the adaptive model; --noadaptive runs one plain GP"
+        if reason:
+            line = f"one plain GP, because of {reason}"
+        elif (classes := self._classes(y)) is not None:
+            kind, arguments = self._choice(True, has_classes=True)
+            estimator, y = kind(**arguments, random_state=seed), classes
+            line = "the adaptive classifier, because the target holds classes"
+        logger.info(f"running {line}")
         return estimator, X, y, keywords

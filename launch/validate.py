@@ -4,7 +4,7 @@
 
 Writes RMSE, CRPS and log score (lower is better) and the coverage of the central
 50, 90 and 95% intervals, each with its standard error; and that of the 90% interval
-in each quarter of the predictions, from the lowest. Two classes get the log
+in each quarter of the predictions, from the lowest. Classes get the log
 score, the Brier score and the error rate. Censored labels get no RMSE or CRPS.
 The model is chosen as for `predict`; see --adaptive.
 Folds are random, unless --group, --blocks or --time says what to hold out.
@@ -40,6 +40,9 @@ class ValidateFlags(cli.OutputFlags, table_flags.TableFlags):
 
 def command(flags: ValidateFlags) -> None:
     files.check_outputs([flags.output, flags.plot], [flags.data, flags.checkpoint])
+    import numpy as np
+    from sklearn.base import is_classifier
+
     from ppd_icl import cross_validate
     from ppd_icl.plots import canvas, predictions
     from ppd_icl.tables import writing
@@ -61,8 +64,13 @@ def command(flags: ValidateFlags) -> None:
     )
     if flags.plot:
         lonlat = Features.of(X.shape[1], X.columns, Schema.of(X), flags.lonlat).lonlat
+        name = (
+            predictions.event(y.name, np.unique(y))
+            if is_classifier(estimator)
+            else y.name
+        )
         canvas.save(
-            predictions.calibration(result.held_out, y.name, X, lonlat), flags.plot
+            predictions.calibration(result.held_out, name, X, lonlat), flags.plot
         )
     writing.write(result.scores.reset_index(), flags.output)
     if advice := result.advice:

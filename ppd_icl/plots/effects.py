@@ -13,20 +13,30 @@ from ppd_icl.plots.canvas import literal, on_axis, panels, some, tidy_ticks
 MOST = 23
 
 
+def _centres(sweep: pd.DataFrame) -> pd.DataFrame:
+    """The mean, or each class's probability."""
+    return sweep.filter(regex="^(mean$|p_)")
+
+
 def _effect(ax: Any, rows: pd.Series, sweep: pd.DataFrame) -> None:
-    """`sweep` is a summary, with the feature's values as `at`."""
-    if isinstance(sweep["at"].dtype, pd.CategoricalDtype):
-        places = np.arange(len(sweep))
-        ax.vlines(places, sweep.low, sweep.high, alpha=0.25, linewidth=8)
-        ax.plot(places, sweep["mean"], "o")
+    """`sweep` is a summary or the classes' `p_…`, with the feature's values as `at`."""
+    is_level, has_band = (
+        isinstance(sweep["at"].dtype, pd.CategoricalDtype),
+        "low" in sweep,
+    )
+    x = np.arange(len(sweep)) if is_level else on_axis(sweep["at"])
+    for name, values in _centres(sweep).items():
+        ax.plot(x, values, "o" if is_level else "-", label=literal(str(name)[2:]))
+    if is_level:
+        if has_band:
+            ax.vlines(x, sweep.low, sweep.high, alpha=0.25, linewidth=8)
         names = [literal(level)[:16] for level in sweep["at"]]
-        ax.set_xticks(places, names, rotation=45 * (len(names) > 4), fontsize="small")
+        ax.set_xticks(x, names, rotation=45 * (len(names) > 4), fontsize="small")
         ax.margins(x=0.15)
     else:
-        x, seen = on_axis(sweep["at"]), on_axis(some(rows.dropna()))
-        ax.fill_between(x, sweep.low, sweep.high, alpha=0.25)
-        ax.plot(x, sweep["mean"])
-        below = ax.get_xaxis_transform()
+        if has_band:
+            ax.fill_between(x, sweep.low, sweep.high, alpha=0.25)
+        seen, below = on_axis(some(rows.dropna())), ax.get_xaxis_transform()
         ax.plot(seen, np.full(len(seen), 0.02), "k|", alpha=0.2, transform=below)
         tidy_ticks(ax)
     ax.set_xlabel(literal(rows.name))
@@ -36,7 +46,11 @@ def effects(
     X: pd.DataFrame, sweeps: Mapping[str, pd.DataFrame], target: object
 ) -> tuple[Figure, Any]:
     """The largest effect first, on one scale; and a first panel that is left empty."""
-    names = sorted(sweeps, key=lambda name: -np.ptp(sweeps[name]["mean"]))[:MOST]
+    sizes = {k: np.ptp(_centres(v).to_numpy(), 0).max() for k, v in sweeps.items()}
+    names, shown = (
+        sorted(sweeps, key=lambda k: -sizes[k])[:MOST],
+        ": the mean, and 5% to 95%",
+    )
     columns = min(int(np.ceil((len(names) + 1) ** 0.5)), 5)
     figure, axes = panels(-(-(len(names) + 1) // columns), columns, (3.8, 3.3))
     first, *rest = axes.flat
@@ -46,6 +60,9 @@ def effects(
         _effect(ax, X[name], sweeps[name])
         if ax is rest[0] or ax.get_subplotspec().is_first_col():
             ax.set_ylabel(literal(target))
+    if names and "low" not in sweeps[names[0]]:
+        rest[0].legend(fontsize="small")
+        shown = " on the classes' probabilities"
     for ax in rest[len(names) :]:
         ax.remove()
     which = (
@@ -54,7 +71,6 @@ def effects(
         else f"The {MOST} largest effects"
     )
     figure.suptitle(
-        f"{which}: the mean, and 5% to 95%,\nwith the others at their median or their "
-        "commonest level"
+        f"{which}{shown},\nwith the others at their median or their commonest level"
     )
     return figure, first

@@ -35,14 +35,18 @@ def band(
         {"x": on_axis(X.iloc[:, 0]), "y": y, "censored": 0, **(columns or {})}
     )
     data = some(data.dropna())
-    for side, rows in data.groupby("censored"):
+    # Rows with a date each of their own are a series, and are joined in time.
+    is_series = X.iloc[:, 0].dtype.kind == "M" and X.iloc[:, 0].is_unique
+    for side, rows in data.sort_values("x").groupby("censored"):
         style, label = _SIDES[int(side)]  # type: ignore[arg-type]
+        style = "k-" if is_series and not side else style
         ax.errorbar(
             rows.x,
             rows.y,
             rows.get("noise_sd"),
             fmt=style,
             markersize=4 if len(data) < 1000 else 1,
+            linewidth=0.8,
             elinewidth=0.5,
             zorder=1,
             label=label,
@@ -77,10 +81,15 @@ def against_observed(
     return ax.figure
 
 
+def event(target: object, classes: NDArray) -> str:
+    """What the `mean` of a `class_summary` is the probability of."""
+    return f"{target}={classes[1]}" if len(classes) == 2 else f"the likeliest {target}"
+
+
 def reliability(
     observed: Any, summary: pd.DataFrame, target: object, title: str, ax: Any = None
 ) -> Figure:
-    """For two classes: how often a 1 occurs, against its predicted probability."""
+    """For classes: how often an event occurs, against its predicted probability."""
     ax = ax or panels(size=(5.5, 5))[1][0, 0]
     rows = summary.assign(observed=np.asarray(observed)).dropna(
         subset=["mean", "observed"]

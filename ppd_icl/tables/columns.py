@@ -112,7 +112,7 @@ def default_features(
     """Every column that holds numbers which vary, and is no row number.
 
     Args:
-      takes_more: also dates that vary, and text with few levels.
+      takes_more: also dates that vary, and text whose values repeat.
     """
     source, parsed = reader.source, {}
     reasons: dict[int, str] = {}
@@ -123,7 +123,9 @@ def default_features(
             reasons[i] = "empty" if is_empty else kind if kind == "dates" else "text"
             if takes_more and kind != "numbers":
                 own = getattr(reader, kind)(cells, i)
-                is_usable = kind == "dates" or text.has_few_levels(own)
+                is_usable = kind == "dates" or not text.is_free_text(
+                    own.nunique(), len(own)
+                )
                 if own.nunique(dropna=False) > 1 and is_usable:
                     parsed[i] = own
                     del reasons[i]

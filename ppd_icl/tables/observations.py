@@ -83,11 +83,18 @@ def _two_classes(
     require(
         len(spellings) == 2,
         f"{name!r} must have two labels, and has {len(spellings):,}: "
-        f"{', '.join(map(repr, spellings.head(5)))}; correct them, or use "
-        "PPDClassifier for more classes",
+        f"{', '.join(map(repr, spellings.head(5)))}; correct them, or leave "
+        "--likelihood out for more classes",
     )
     is_second = (keys == spellings.index[1]).astype(float)
     return f"{name}={spellings.iloc[1]}", is_second.mask(keys.isna())
+
+
+def _is_text(reader: Reader, cells: pd.Series) -> bool:
+    """Whether a target holds classes. Numbers, of which some are censored, are none."""
+    plain = numbers.split_censored(cells)[0]
+    is_numbers = plain[~numbers.is_missing(plain)].map(numbers.looks_numeric).all()
+    return not is_numbers and reader.kind(cells) == "categories"
 
 
 def _open(
@@ -131,12 +138,25 @@ def _read(
         *targets,
         *(i for key, i in places.items() if key not in ("groups", "time")),
     ]
+    is_text = (
+        len(targets) == 1
+        and not classes
+        and (targets[0] in labelled or _is_text(reader, cells[targets[0]]))
+    )
+    require(
+        adaptive or not is_text,
+        f"the target {source.columns[targets[0]]!r} holds classes; use the adaptive "
+        "classifier, which the commands run by default, or --likelihood=bernoulli",
+    )
+    labelled = [i for i in labelled if not is_text or i != targets[0]]
     parsed = {i: reader.categories(cells, i) for i in labelled}
     shown, sides = [source.columns[at] for at in targets], np.zeros(len(cells))
     labels = {}
     for j, at in enumerate(targets):
         if classes:
             shown[j], labels[at] = _two_classes(cells, reader, at, shown[j])
+        elif is_text:
+            labels[at] = reader.categories(cells, at)
         else:
             cells[at], sides = numbers.split_censored(cells[at])
         require(
@@ -207,8 +227,9 @@ def read_observations(
       noise_column, exposure_column: become `noise_sd` and `exposure`.
       group_column, time_column: become `groups` and `time`, for `cross_validate`.
       classes: the target has any two labels, which become 0 and 1 in sorted order.
-      adaptive: read it for `AdaptiveRegressor`. Rows with missing features stay, and
-        dates and text with few levels are features by default. It does not apply to
+      adaptive: read it for the adaptive estimators. Rows with missing features stay,
+        and dates and text whose values repeat are features by default. A target that is
+        text, or is named in `categorical`, comes as classes. It does not apply to
         several targets or to censored ones, which only `PPDRegressor` takes.
 
     Returns:

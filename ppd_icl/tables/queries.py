@@ -42,11 +42,15 @@ class QueryFile:
         schema: Schema | None = None,
         date_format: str | None = None,
         missing: Sequence[float] | None = None,
+        classes: NDArray | None = None,
     ) -> None:
-        """`optional` maps a keyword of `predict_distribution` to its column's name."""
+        """`optional` maps a keyword of `predict_distribution` to its column's name.
+
+        With `classes`, the target is read as places among them.
+        """
         self.source, self.decimal = open_table(path, features, encoding), decimal
         self.schema, self.date_format = schema or Schema(), date_format
-        self.missing = missing
+        self.missing, self.classes = missing, classes
         self.features = {self.source.find(name): name for name in features}
         present = set(map(fold, self.source.columns))
         has_target = target and fold(target) in present
@@ -83,7 +87,13 @@ class QueryFile:
                 i: reader.numbers(cells, i).to_numpy() for i in self.known.values()
             }
             observed, afresh = None, {i: x[i] for i in x if not methods[i]} | known
-            if (column := self.target) is not None:
+            if (column := self.target) is not None and self.classes is not None:
+                is_text = self.classes.dtype.kind not in "iuf"
+                own = cells[column] if is_text else reader.numbers(cells, column)
+                known_as = pd.Index(self.classes.astype(str if is_text else float))
+                observed = known_as.get_indexer(pd.Index(own)).astype(float)
+                observed[observed < 0] = np.nan
+            elif column is not None:
                 plain, sides = numbers.split_censored(cells[column])
                 bare = cells.copy()
                 bare[column] = plain

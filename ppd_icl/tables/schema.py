@@ -176,7 +176,7 @@ def _look(level: str) -> str:
 
 
 def _check_levels(name: Any, levels: list[str], rows: int) -> None:
-    if len(levels) > max(10, rows / 2):
+    if len(levels) > 10 and text.is_free_text(len(levels), rows):
         warn(
             f"{name!r} is used as {len(levels):,} categories in {rows:,} rows, which "
             "can say little; leave it out if it holds names or notes"

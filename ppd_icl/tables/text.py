@@ -7,7 +7,7 @@ import pandas as pd
 
 from ppd_icl.tables import dates, numbers
 
-# Text with more levels than these, or than half the rows, is names or notes.
+# Values that start with a digit are quantities, unless there are at most so many.
 FEW_LEVELS = 30
 
 # Among categories these are ordinary levels, as of a treatment.
@@ -17,8 +17,13 @@ _WORDS = frozenset(["none", "nil", "missing"])
 _RANGE = r"[<>≤≥]=? ?\d+|\d+ ?(\+|[-–] ?\d+|or \w+)"
 
 
+def is_free_text(levels: int, rows: int) -> bool:
+    """Whether so many different values are names or notes, which seldom repeat."""
+    return levels > rows / 2
+
+
 def has_few_levels(values: pd.Series) -> bool:
-    """Whether the column's values repeat as a category's do."""
+    """Whether the column has a few values, which repeat."""
     return values.nunique() <= min(FEW_LEVELS, len(values) / 2)
 
 

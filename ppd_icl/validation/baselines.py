@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import BayesianRidge
+from sklearn.linear_model import BayesianRidge, LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
@@ -50,6 +50,23 @@ def under_normal_noise(train: Table, test: Table, log: bool) -> dict[str, Predic
     line = Normal(mean + sd * centre, (sd * spread) ** 2)
     found = {"constant": flat, "linear": line}
     return {name: _predictive(each, count, log) for name, each in found.items()}
+
+
+def of_classes(train: Table, test: Table) -> dict[str, NDArray]:
+    """The test rows' probabilities by the classes' shares, and by logistic regression.
+
+    A class that the training rows lack gets half a row's share.
+    """
+    assert train.classes is not None
+    y, count = train.y.astype(int), len(train.classes)
+    shares = (np.bincount(y, minlength=count) + 0.5) / (len(y) + count / 2)
+    flat = np.tile(shares, (len(test.y), 1))
+    line, seen = flat.copy(), np.unique(y)
+    if len(seen) > 1:
+        x, queries = _columns(train, test)
+        found = LogisticRegression(max_iter=1000).fit(x, y).predict_proba(queries)
+        line[:, seen] = shares[seen].sum() * found
+    return {"constant": flat, "linear": line}
 
 
 def under_likelihood(fitted: PlainModel, test: Table) -> dict[str, Predictive]:

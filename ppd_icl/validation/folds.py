@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 import numpy as np
 import pandas as pd
 import tqdm
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from sklearn.base import clone
 
 from ppd_icl.errors import require, require_choice
@@ -13,7 +13,7 @@ from ppd_icl.estimators.base import Estimator
 from ppd_icl.estimators.inputs import check_order
 from ppd_icl.predictor.model import Spec, TableModel
 from ppd_icl.predictor.plain.model import PlainModel
-from ppd_icl.predictor.predictive import Predictive, warn_of
+from ppd_icl.predictor.predictive import Predictive, class_summary, warn_of
 from ppd_icl.tables.schema import familiar
 from ppd_icl.tables.table import COLUMNS, Table
 from ppd_icl.validation import baselines, splits
@@ -53,6 +53,19 @@ def _answers(model: TableModel, test: Table, whole: Spec) -> dict[str, Predictiv
     if target.has_closed_form:
         return found | baselines.under_normal_noise(model.table, test, target.log)
     return found | baselines.under_likelihood(cast(PlainModel, model), test)
+
+
+def _scored(
+    model: TableModel, test: Table, whole: Spec, sides: NDArray | None
+) -> dict[str, pd.DataFrame]:
+    """Each held-out row's scores, by model."""
+    support = model.spec.target.support
+    if test.classes is not None and not support.is_binary:
+        own = {k: v.predict(test.x).probabilities for k, v in model.scored().items()}
+        each = own | baselines.of_classes(model.table, test)
+        return {name: class_summary(p, test.y) for name, p in each.items()}
+    labels = test.y, support, sides
+    return {k: pointwise(v, *labels) for k, v in _answers(model, test, whole).items()}
 
 
 def cross_validate(
@@ -101,12 +114,7 @@ def cross_validate(
     check_seed(seed)
     estimator = clone(estimator)
     table = estimator.table_of(X, y, **columns)
-    n, classes = len(table.y), len(getattr(estimator, "classes_", (0, 1)))
-    require(
-        classes == 2,
-        f"the labels have {classes} classes; validate two, or use scikit-learn's "
-        "cross_validate",
-    )
+    n = len(table.y)
     require(
         2 <= folds <= n and n * (folds - 1) // folds >= 2,
         f"{n} rows cannot be cut into {folds} folds; use from 2 folds to one for each "
@@ -114,6 +122,11 @@ def cross_validate(
     )
     spec, parts = estimator.spec_for(table), []
     spec.check_columns(table.columns)
+    classes = 0 if table.classes is None else len(table.classes)
+    require(
+        classes <= 2 or not spec.target.support.is_binary,
+        f"the labels have {classes} classes; validate two, or AdaptiveClassifier",
+    )
     # Each fold has the neighbours that the whole table would, whatever rows it gets.
     estimator.set_params(neighbors=spec.neighbors)
     require(
@@ -125,11 +138,8 @@ def cross_validate(
         rows = table.take(train)
         model = estimator.MODEL.fit(clone(estimator).spec_for(rows), rows)
         sides = table.columns["censored"][test] if table.is_censored else None
-        labels = table.y[test], model.spec.target.support, sides
-        parts += [
-            pointwise(each, *labels).assign(model=name, row=test)
-            for name, each in _answers(model, table.take(test), spec).items()
-        ]
+        scored = _scored(model, table.take(test), spec, sides)
+        parts += [each.assign(model=name, row=test) for name, each in scored.items()]
     held_out = pd.concat(parts, ignore_index=True)
     by_model = held_out.groupby("model", sort=False)
     return Validation(by_model.apply(summarize, include_groups=False), held_out)

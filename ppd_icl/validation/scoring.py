@@ -25,7 +25,8 @@ def pointwise(
     table = predictive.summary().assign(observed=y)
     log_score, high = -predictive.log_density(y), predictive.cdf(y)
     if labels.is_binary:
-        return table.assign(brier=predictive.crps(y), log_score=log_score)
+        error = (1.0 * (abs(table["mean"] - y) >= 0.5)).where(table["mean"].notna())
+        return table.assign(brier=predictive.crps(y), log_score=log_score, error=error)
     low = predictive.cdf(y - 1) if labels.is_discrete else high
     if hasattr(predictive.distribution, "probability"):  # It may have atoms.
         low = high - predictive.distribution.probability(y)
@@ -54,8 +55,7 @@ def summarize(rows: pd.DataFrame) -> pd.Series:
         values = {"rmse": miss**2, "crps": rows.crps}
     values["log_score"] = rows.log_score
     if "brier" in rows:
-        values["brier"] = rows.brier
-        values["error_rate"] = (1.0 * (miss.abs() >= 0.5)).where(miss.notna())
+        values |= {"brier": rows.brier, "error_rate": rows.error}
     for level in LEVELS if "pit" in rows else ():
         inside = (rows.pit - 0.5).abs() <= level / 200
         values[f"coverage_{level}"] = inside.astype(float).where(rows.pit.notna())
