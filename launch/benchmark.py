@@ -19,8 +19,9 @@ from ppd_icl.support import files
 class BenchmarkFlags(cli.OutputFlags):
     suite: list[str] = cli.flag(
         "predict,train,scale,accuracy",
-        "The suites to run. There are seven more: fit; classes; large (neighbours); "
+        "The suites to run. There are eight more: fit; classes; large (neighbours); "
         "uci (the adaptive estimator); published (the same, beside TabPFN's scores); "
+        "series (forecasts, beside Holt-Winters); "
         "accelerator (up to 40,000 rows, beside a Cholesky solve); and certificate, "
         "which searches for false certificates.",
     )

@@ -14,8 +14,7 @@ from scipy import integrate, stats
 from sklearn import metrics
 
 from ppd_icl.errors import require, require_choice
-from ppd_icl.estimators.adaptive import AdaptiveRegressor
-from ppd_icl.estimators.classifier import PPDClassifier
+from ppd_icl.estimators.adaptive import AdaptiveClassifier, AdaptiveRegressor
 from ppd_icl.experiments.ablation import PARTS, Ablated
 from ppd_icl.experiments.benchmark import splits
 from ppd_icl.experiments.benchmark.jobs import Jobs, Method
@@ -69,7 +68,7 @@ def _rmse(split: Split) -> float:
 
 
 def _probabilities(split: Split) -> np.ndarray:
-    return PPDClassifier().fit(*split[:2]).predict_proba(split.queries)
+    return AdaptiveClassifier().fit(*split[:2]).predict_proba(split.queries)
 
 
 # Each metric of a `published.csv`, on one split. Lower is better.
