@@ -21,7 +21,7 @@ class BenchmarkFlags(cli.OutputFlags):
         "predict,train,scale,accuracy",
         "The suites to run. There are eight more: fit; classes; large (neighbours); "
         "uci (the adaptive estimator); published (the same, beside TabPFN's scores); "
-        "series (forecasts, beside Holt-Winters); "
+        "tables (the same, on wide tables, groups, classes and series); "
         "accelerator (up to 40,000 rows, beside a Cholesky solve); and certificate, "
         "which searches for false certificates.",
     )

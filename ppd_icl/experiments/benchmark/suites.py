@@ -19,7 +19,7 @@ from ppd_icl.experiments.benchmark import (
     predict,
     published,
     scale,
-    series,
+    tables,
     train,
     uci,
 )
@@ -37,7 +37,7 @@ SUITES: dict[str, Callable[..., Iterable[Measurement]]] = {
     "accelerator": accelerator.run,
     "uci": functools.partial(in_fresh_process, uci.run),
     "published": functools.partial(in_fresh_process, published.run),
-    "series": functools.partial(in_fresh_process, series.run),
+    "tables": functools.partial(in_fresh_process, tables.run),
     "certificate": functools.partial(in_fresh_process, certificate.run),
 }
 
