@@ -32,7 +32,8 @@ class Explanation(NamedTuple):
     Attributes:
       rows: the training rows that each answer leans on most, the heaviest first. Its
         columns are the `query`'s place; the `row`'s index and its `place` in
-        `training_table()`; its `label`; and its `weight`, which may be negative.
+        `training_table()`; its `label`; and its `weight`, which may be negative. A
+        saved model keeps only an index of whole numbers, and otherwise counts from 0.
       shares: how far each feature moves the answer from `baseline`, [q, features].
       baseline: the answer for typical rows, [q]. With the shares it sums to the answer.
     """

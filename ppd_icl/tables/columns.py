@@ -124,7 +124,7 @@ def default_features(
             if takes_more and kind != "numbers":
                 own = getattr(reader, kind)(cells, i)
                 is_usable = kind == "dates" or not text.is_free_text(
-                    own.nunique(), len(own)
+                    own.nunique(), own.count()
                 )
                 if own.nunique(dropna=False) > 1 and is_usable:
                     parsed[i] = own

@@ -21,6 +21,9 @@ _REST = r"\W*|\s*[:(\[,=–-].*| (of|all|for|over|n|rows?|records?|values?|\d+)\
 _IN_THE_TABLE = re.compile(rf"\W*({_TOTAL})({_REST})")
 _AT_THE_END = re.compile(rf"\W*({_TOTAL}|{_OTHER})({_REST})|.* totals?\W*")
 
+# A target of text with more different numbers than these is a measurement.
+_NUMBERED_CLASSES = 10
+
 # Numbers that stand for a missing value in many files.
 _CODES = [
     sign * (10**digits - rest)
@@ -91,10 +94,14 @@ def _two_classes(
 
 
 def _is_text(reader: Reader, cells: pd.Series) -> bool:
-    """Whether a target holds classes. Numbers, of which some are censored, are none."""
+    """Whether a target holds classes, and not numbers that are censored or marked."""
+    if reader.kind(cells) != "categories":
+        return False
     plain = numbers.split_censored(cells)[0]
-    is_numbers = plain[~numbers.is_missing(plain)].map(numbers.looks_numeric).all()
-    return not is_numbers and reader.kind(cells) == "categories"
+    is_number = (
+        plain[~numbers.is_missing(plain)].drop_duplicates().map(numbers.looks_numeric)
+    )
+    return not is_number.all() and is_number.sum() <= _NUMBERED_CLASSES
 
 
 def _open(

@@ -214,7 +214,7 @@ class Schema:
             kinds.append(kind)
             if kind == CATEGORY:
                 levels[i] = tuple(found := _levels_in(values))
-                _check_levels(name, found, len(values))
+                _check_levels(name, found, values.count())
         return cls(tuple(kinds) if set(kinds) != {NUMBER} else (), levels)
 
     def kind(self, i: int) -> str:

@@ -11,6 +11,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from ppd_icl.distributions import Normal
 from ppd_icl.fit import constant
 from ppd_icl.likelihoods.record import rows_of
+from ppd_icl.predictor.adaptive.odds import shares_of
 from ppd_icl.predictor.plain import answers
 from ppd_icl.predictor.plain.model import PlainModel
 from ppd_icl.predictor.predictive import Predictive
@@ -58,8 +59,7 @@ def of_classes(train: Table, test: Table) -> dict[str, NDArray]:
     A class that the training rows lack gets half a row's share.
     """
     assert train.classes is not None
-    y, count = train.y.astype(int), len(train.classes)
-    shares = (np.bincount(y, minlength=count) + 0.5) / (len(y) + count / 2)
+    shares = shares_of(y := train.y.astype(int), len(train.classes))
     flat = np.tile(shares, (len(test.y), 1))
     line, seen = flat.copy(), np.unique(y)
     if len(seen) > 1:

@@ -118,6 +118,15 @@ def test_repeated_rows_lend_their_labels_and_make_no_other_query_sure():
 
 
 @pytest.mark.slow
+def test_the_rows_of_a_table_of_counts_are_no_copies():
+    smokes, is_ill = np.arange(200) >= 180, np.arange(200) % 20 == 19
+    fitted = AdaptiveClassifier().fit(1.0 * smokes[:, None], smokes ^ is_ill)
+    found = fitted.predict_proba([[0], [1], [np.nan]])[:, 1]
+    np.testing.assert_allclose(found, [0.05, 0.95, 0.14], atol=0.1)
+    assert "duplicate" not in fitted.describe()
+
+
+@pytest.mark.slow
 def test_a_new_level_is_answered_no_surer_than_is_right():
     rng = np.random.default_rng(0)
     shop = np.repeat(np.arange(60), 12)

@@ -74,6 +74,14 @@ def test_hours_bring_the_day_and_the_week():
 
 
 @slow
+def test_an_hour_that_the_rows_lack_is_answered_on_their_scale():
+    X = pd.DataFrame({"t": pd.date_range("2024-01-01", periods=60, freq="12h")})
+    y = np.arange(60) % 2 + 0.1 * np.random.default_rng(0).normal(size=60)
+    mean, sd = AdaptiveRegressor().fit(X, y).predict(X + pd.Timedelta("6h"), True)
+    assert abs(mean - 0.5).max() < 1 and sd.max() < 3
+
+
+@slow
 def test_the_intervals_of_a_random_walk_widen_as_the_walk_does():
     days = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=160)})
     walks = np.random.default_rng(0).normal(size=(3, 120)).cumsum(1)
@@ -281,6 +289,8 @@ def test_queries_beyond_the_rows_get_a_warning_unless_the_kernel_has_a_line():
     fitted.predict([[-1], [11]])
     with pytest.warns(PPDWarning, match="2 of 3 queries lie far beyond the rows"):
         fitted.predict([[5], [16], [20]])
+    with pytest.warns(PPDWarning, match="far beyond the rows"):
+        fitted.sample_y([[5], [16], [20]])
     PPDRegressor(kernel="linear").fit(x, y).predict([[20]])
 
 

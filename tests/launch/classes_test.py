@@ -89,6 +89,7 @@ def test_what_does_not_apply_is_refused_by_name(command, given, message):
 def test_text_that_repeats_is_a_feature_however_many_levels_it_has():
     shops = [f"shop {i % 75}" for i in range(300)]
     table = pd.DataFrame({"shop": shops, "name": [f"n{i}" for i in range(300)]})
+    table["note"] = table.name[:100]
     table.assign(u=np.sin(range(300)), y=np.cos(range(300))).to_csv(
         "s.csv", index=False
     )
@@ -96,6 +97,14 @@ def test_text_that_repeats_is_a_feature_however_many_levels_it_has():
         "shop",
         "u",
     ]
+
+
+def test_measurements_among_marks_are_no_classes():
+    pd.DataFrame(
+        {"u": np.sin(range(100)), "y": ["ND"] * 60 + [i / 8 for i in range(40)]}
+    ).to_csv("s.csv", index=False)
+    with pytest.raises(ppd_icl.InputError, match="'ND' is not a finite number"):
+        ppd_icl.read_observations("s.csv", "y", adaptive=True)
 
 
 def test_a_series_is_drawn_as_a_line_in_time():

@@ -168,7 +168,7 @@ def fit(
     probabilities start the logistic members.
     """
     labels, kept = rows.labels.y.astype(int), candidates.kept(rows)
-    shares = (np.bincount(labels, minlength=count) + 0.5) / (len(labels) + count / 2)
+    shares = odds.shares_of(labels, count)
     one_hot, worth = odds.one_hot(labels, shares)
     problem = _problem(rows, one_hot, worth)
     fitted = candidates.fit(

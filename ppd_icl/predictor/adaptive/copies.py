@@ -18,6 +18,9 @@ _COMPARED = 2048
 # Copies are set aside if their labels agree by this much more than luck explains.
 _CLEAR = 0.5
 
+# If most sites have more rows than this, they are the cells of a table of counts.
+_FEW_COPIES = 3
+
 
 def _luck(x: NDArray, y: NDArray, among: NDArray) -> float:
     """How often the rows `among` have the label of their nearest other row of x."""
@@ -63,7 +66,8 @@ def distinct_classes(x: NDArray, y: NDArray) -> tuple[NDArray, float]:
         site * (y.max() + 1) + y, return_index=True, return_counts=True
     )
     _, first, sizes = np.unique(site, return_index=True, return_counts=True)
-    if len(sizes) > 1 and len(repeated := np.flatnonzero(sizes > 1)):
+    repeated = np.flatnonzero(sizes > 1)
+    if len(sizes) > 1 and len(repeated) and np.median(sizes) <= _FEW_COPIES:
         alike = np.bincount(site[kept], counts * (counts - 1))[repeated]
         agreeing = np.sum(alike / (sizes * (sizes - 1))[repeated])
         if (excess := _excess(x[first], y[first], repeated, agreeing)) > _CLEAR:

@@ -188,10 +188,13 @@ def _features(
     is_missing = np.isnan(x)
     seen = [column[~own] for column, own in zip(x.T, is_missing.T, strict=True)]
     others = [i for i, own in enumerate(seen) if len(own) and i not in categories]
-    numbers = [i for i in others if not is_constant(seen[i])]
+    numbers = [i for i in others if i >= given or not is_constant(seen[i])]
     marked = [i for i in others if i < given and is_missing[:, i].any()]
     with np.errstate(over="ignore", invalid="ignore"):
         centre, scale = np.nanmean(x[:, numbers], 0), np.nanstd(x[:, numbers], 0)
+    # A phase keeps its circle, however little of it the rows cover.
+    is_phase = np.array(numbers, int) >= given
+    centre[is_phase], scale[is_phase] = 0, 0.5**0.5
     require(
         np.all((scale > 0) & (scale < np.inf)),
         "the values are too large or too small to square; rescale the columns",
@@ -203,7 +206,7 @@ def _features(
         share = (counts.cumsum() - counts / 2) / counts.sum()
         # Ranks would pull apart one month's phases, which leap years move a little.
         knots.append((values, 12**0.5 * (share - 0.5) if i < given else values))
-        tamings[:, k] = _taming(column)
+        tamings[:, k] = _taming(column) if i < given else (0, _UNTAMED, 0, 1)
     places = tuple(numbers), tuple(categories), tuple(marked)
     width = max(-(-sum(map(len, places)) // unit), 1) * unit
     no_copies = np.zeros(1), np.zeros(1), np.zeros(1)

@@ -28,6 +28,11 @@ _FAINT = 1e-3
 _KNEE = 0.08
 
 
+def shares_of(labels: NDArray, count: int) -> NDArray:
+    """Each class's share of the labels, with half a row more, so that none is 0."""
+    return (np.bincount(labels, minlength=count) + 0.5) / (len(labels) + count / 2)
+
+
 def _contrasts(shares: Array) -> Array:
     """[C − 1, C]"""
     return namespace(shares).asarray(linalg.helmert(len(shares)), shares.dtype)

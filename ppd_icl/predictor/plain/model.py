@@ -214,14 +214,18 @@ class PlainModel(TableModel):
         self, x: NDArray, advance: runner.Advance = runner.unwatched, **columns: NDArray
     ) -> Predictive:
         found = self.solver.solve(self.units.features(x), advance)
+        return self._marked(self._predictive(found, **columns), x)
+
+    def _marked(self, found: Predictive, x: NDArray) -> Predictive:
+        """The answers at the features x, which now say if they lie beyond the rows."""
         beyond = diagnostics.lie_beyond(self.table, self.spec.given, x)
         beyond = np.broadcast_to(beyond, self.table.y.shape[1:] + beyond.shape).T
-        return dataclasses.replace(self._predictive(found, **columns), beyond=beyond)
+        return dataclasses.replace(found, beyond=beyond)
 
     def predict_joint(self, x: NDArray) -> Joint:
         limits.check_joint(len(x))
         self.spec.check_joint()
-        x, [gp] = self.units.features(x), self.gps
+        given, x, [gp] = x, self.units.features(x), self.gps
         found = self.solver.solve(x, joint=True)
         require(found.factors, "this solver gives no `factors`, and so no covariance")
         with sharding.float64_on_host():
@@ -229,7 +233,8 @@ class PlainModel(TableModel):
         left, right = (factor.astype(float) for factor in found.factors or ())
         with np.errstate(all="ignore"):  # A query with no answer is NaN already.
             latent = np.multiply.outer(prior - left @ right.T, self.units.y_scales**2)
-        return Joint.of(self._predictive(found), latent, self.spec.tolerance)
+        marginals = self._marked(self._predictive(found), given)
+        return Joint.of(marginals, latent, self.spec.tolerance)
 
     def _predictive(
         self,
