@@ -185,17 +185,12 @@ def of_logistic(kind: Kind, rows: Rows, noise: float) -> Belief:
 
 
 def of_spread(kind: Kind, rows: Rows, has_draws: bool) -> Belief:
-    """The spread's space, and a prior that expects little but a normal's scatter.
-
-    With draws it does not read the members' variance. A row's own residual weighs the
-    draws, and so shows in its leave-one-out variance.
-    """
-    own = _entries(kind, rows, 1 if has_draws else 2, (0.0, 0.0))
-    # A row's own label moves its leave-one-out mean. At a fine scale, the spread would
-    # read the residual off that column.
-    least = np.where(
-        np.arange(EXTRA + len(rows.is_read)) < EXTRA, -1, own.lengthscale.low
-    )
+    """The spread's space, and a prior that expects little but a normal's scatter."""
+    own = _entries(kind, rows, 2, (0.0, 0.0))
+    # A row's own label moves its leave-one-out mean. With draws it also weighs those,
+    # and so moves its variance. At a fine scale, the spread would read it off either.
+    least = np.full(EXTRA + len(rows.is_read), float(own.lengthscale.low))
+    least[:2] = -1, 0.7 if has_draws else -1
     own = own._replace(
         amplitude=own.amplitude._replace(centre=-1.5, own=0.8),
         noise=own.noise._replace(centre=-0.85, own=0.3),
