@@ -41,21 +41,19 @@ def run() -> Iterator[Measurement]:
     ratios = []
     for name in NAMES:
         (X, y, queries, targets), grows = split(name), name == _GROWING
-        rival = ExponentialSmoothing(y, "add", False, "mul" if grows else "add", 12)
-        errors = {"Holt–Winters": rival.fit().forecast(_AHEAD)}
+        rival = ExponentialSmoothing(
+            y, trend="add", seasonal="mul" if grows else "add", seasonal_periods=12
+        )
+        means = {"Holt–Winters": rival.fit().forecast(_AHEAD)}
         plain = PPDRegressor(
             kernel=KERNEL, period=365.25, target_transform="log" if grows else None
         )
         for label, model in ("adaptive", AdaptiveRegressor()), ("plain", plain):
             found = model.fit(X, y).predict_distribution(queries)
-            errors[label] = found.mean
-            yield (
-                name,
-                f"{label}: coverage",
-                np.mean(abs(found.cdf(targets) - 0.5) < 0.45),
-                "",
-            )
-        errors = {k: root_mean_squared_error(targets, v) for k, v in errors.items()}
+            means[label] = found.mean
+            is_inside = abs(found.cdf(targets) - 0.5) < 0.45
+            yield name, f"{label}: 90% coverage", is_inside.mean(), ""
+        errors = {k: root_mean_squared_error(targets, v) for k, v in means.items()}
         yield from ((name, f"{label}: RMSE", v, "") for label, v in errors.items())
         ratios.append(errors["adaptive"] / errors["Holt–Winters"])
     yield "series", "adaptive / Holt–Winters: geometric mean", stats.gmean(ratios), ""

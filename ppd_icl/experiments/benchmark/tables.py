@@ -68,13 +68,9 @@ def _classes() -> Iterator[Measurement]:
         )
     timed = timing.interleaved(fits)
     for name, each in timed.items():
+        ratio = each.seconds / timed["regressor"].seconds
         yield "fit of 700 × 8", name, each.seconds, "s"
-        yield (
-            "fit of 700 × 8",
-            f"{name} / regressor",
-            each.seconds / timed["regressor"].seconds,
-            "",
-        )
+        yield "fit of 700 × 8", f"{name} / regressor", ratio, ""
 
 
 def run() -> Iterator[Measurement]:
