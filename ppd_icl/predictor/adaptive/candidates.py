@@ -217,7 +217,8 @@ def fit(
     fitted, rises = {}, None
     for name in parts.names(rows):
         kind, directions, read = KINDS.get(name, KINDS["round"]), None, rows
-        is_many = len(rows.views) > _ROWS_TO_TURN * rows.numbers
+        # A wide table has no directions, since they would have seen every fold.
+        is_many = len(rows.views) > _ROWS_TO_TURN * rows.numbers and not _folds(rows)
         if name == UNGROUPED:
             read = rows._replace(is_read=rows.is_read & (rows.levels < _GROUPS))
         elif rises is not None and is_many:
