@@ -1,6 +1,6 @@
 """A member's hyperparameters: their mode under the prior, and draws around it."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ from ppd_icl.predictor.adaptive.priors import MemberSpace, Prior, flat, unflat
 from ppd_icl.predictor.adaptive.settings import Values
 from ppd_icl.support import sharding
 
-# A descent stops when a step would gain fewer nats than this for each block.
+# A descent stops when a step would gain fewer nats than this per block and target.
 _TOLERANCE = 0.1
 
 # The most steps on the first block alone, and in each descent on all blocks.
@@ -52,7 +52,8 @@ class Found(NamedTuple):
 def _descend(
     objective: Shrunk, space: MemberSpace, start: NDArray, steps: int
 ) -> Descent:
-    tolerance = _TOLERANCE * int(objective.inner.count)  # type: ignore[attr-defined]
+    own = cast(Evidence, objective.inner)
+    tolerance = _TOLERANCE * int(own.count) * float(own.blocks.targets)
     starts = [start.clip(*space.ends())]
     [found] = newton.fit(objective, space, starts, tolerance, _STRIDE, steps)
     if not np.isfinite(found.local.value):
