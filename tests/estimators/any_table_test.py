@@ -174,6 +174,15 @@ def test_on_wide_noise_the_rows_left_out_are_missed_as_new_ones_are():
 
 
 @slow
+def test_no_member_of_a_wide_table_reads_directions_that_saw_every_fold():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.choice(["a", "b", "c"], (60, 24))).add_prefix("code")
+    X["u"], X["v"] = rng.normal(size=(2, 60))
+    members = AdaptiveRegressor().fit(X, np.sin(X.u + X.v)).model_.params.members
+    assert not any(own.directions.any() for own in members.values())
+
+
+@slow
 def test_a_large_table_is_read_in_blocks_unless_its_features_are_few(
     monkeypatch, tmp_path
 ):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import pandas as pd
 from scipy import stats
 from sklearn.metrics import root_mean_squared_error
