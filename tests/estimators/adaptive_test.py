@@ -395,5 +395,6 @@ for k in range(100):
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts Linux's memory maps")
 def test_a_hundred_shapes_share_a_few_programs():
     maps = list(map(int, finish(start("-c", SHAPES)).split()))
-    # From 97 rows on, all are of one size class.
-    assert len(maps) == 100 and maps[-1] < 12_000 and maps[-1] - maps[88] < 100
+    # From 97 rows on, all are of one size class. Its first wide table has 100 rows.
+    assert len(maps) == 100 and maps[-1] < 12_000
+    assert maps[89] - maps[87] < 100 and maps[-1] - maps[90] < 100
