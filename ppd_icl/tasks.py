@@ -80,12 +80,14 @@ class Task:
       targets: a label for each query, [q].
       truth: the true PPD at each query, a `Normal` or a `Mixture`; None if there is no
         closed form. A GP's is given the hyperparameters that it was drawn with.
+      gp: those hyperparameters, or None for a simulator's task.
     """
 
     context: Context
     queries: Array
     targets: Array
     truth: Any = None
+    gp: Any = None
 
 
 # A table that a search may refit for each new row is padded to at least this size. A

@@ -56,6 +56,20 @@ def matern52(key: Array, d: int) -> GP:
     return GP(jnp.full(d, 0.8), kernel=kernels.matern52)
 
 
+def ard(key: Array, d: int) -> GP:
+    """RBF, with log-uniform lengthscales, amplitude and noise drawn for each task.
+
+    Each feature is irrelevant with probability 1/3, and then has the lengthscale 1,000.
+    """
+    u = jax.random.uniform(key, (2 * d + 2,))
+
+    def between(low: float, high: float, u: Array) -> Array:
+        return low * (high / low) ** u
+
+    lengthscale = jnp.where(u[:d] < 1 / 3, 1e3, between(0.3, 2.0, u[d:-2]))
+    return GP(lengthscale, between(0.5, 2.0, u[-2]), between(0.05, 0.5, u[-1]))
+
+
 def grid(gp: GP, lengthscales: Sequence[Any], noises: Sequence[float]) -> GP:
     """`gp` with every pair of a lengthscale and a noise, on a leading axis."""
     settings = [
@@ -78,7 +92,7 @@ def mixture(key: Array, d: int) -> GP:
 
 # The priors that draw from a finite grid, for which the true PPD is a mixture.
 GRIDS: dict[Prior, Callable[[int], GP]] = {mixture: mixture_settings}
-PRIORS = {f.__name__: f for f in (blr, rbf, matern12, matern32, matern52, mixture)}
+PRIORS = {f.__name__: f for f in (blr, rbf, matern12, matern32, matern52, ard, mixture)}
 INPUTS = ("normal", "uniform", "unit_norm")
 
 
@@ -267,7 +281,7 @@ class TaskDistribution:
         truth = exact.label_at(gp, white, factor, white.y, x_query)
         targets = truth.mean + truth.sd * z[:queries, 0]
         context = Context(white.x, kernels.matmul(factor, white.y), mask)
-        return Task(context, x_query, targets, truth)
+        return Task(context, x_query, targets, truth, gp)
 
     def _through_f(
         self, key: Array, gp: GP, white: Context, queries: Array, z: Array
@@ -287,7 +301,7 @@ class TaskDistribution:
             extra["censored"] = white.masked(jnp.where(y < limit, -1, 0 * y))
             y = jnp.maximum(y, limit)
         context = Context(white.x, white.masked(y), white.mask, extra)
-        return Task(context, queries, targets, None)
+        return Task(context, queries, targets, None, gp)
 
     def typical_gp(self) -> GP:
         """The median of each hyperparameter: what a construction is built for."""

@@ -67,6 +67,20 @@ def cauchy(x, y):
     return 1 / (1 + kernels.squared_distance(x, y))
 
 
+def test_ard_draws_each_tasks_hyperparameters_and_a_third_of_features_are_irrelevant():
+    tasks = TaskDistribution("ard", d=6)
+    keys = jax.random.split(jax.random.key(0), 2000)
+    gps = jax.vmap(lambda key: tasks.sample(key, 2, 1).gp)(keys)
+    is_idle = gps.lengthscale == 1000
+    np.testing.assert_allclose(is_idle.mean(0), 1 / 3, atol=0.03)
+    drawn = gps.lengthscale[~is_idle], gps.amplitude, gps.noise
+    for values, ends in zip(drawn, [(0.3, 2), (0.5, 2), (0.05, 0.5)], strict=True):
+        expected = np.geomspace(*ends, 3)
+        np.testing.assert_allclose(
+            np.quantile(values, [0, 0.5, 1]), expected, rtol=0.07
+        )
+
+
 def test_a_users_prior_and_kernel_are_one_function_each():
     tasks = TaskDistribution(lambda key, d: GP(2.0, noise=0.5, kernel=cauchy), 1)
     task = sample(tasks, 1, 1)
