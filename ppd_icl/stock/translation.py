@@ -65,6 +65,8 @@ def check(weights: Transformer) -> None:
     used = {h.kernel or weights.kernel for h in heads if h.uses_kernel}
     names = ", ".join(sorted(getattr(k, "__name__", "formula") for k in used))
     lacking = {
+        "per-feature channels, as in empirical_bayes, whose scores read what earlier "
+        "layers wrote": bool(weights.per_feature),
         "a sublayer that is a formula": any(b.sublayers for b in blocks),
         "a guard": any(head.guard for head in heads),
         "a block that stops by itself": any(block.until for block in blocks),

@@ -22,15 +22,21 @@ def _fed_by(sources: set[str], flows: set[tuple[str, str]]) -> set[str]:
     return sources if reached == sources else _fed_by(reached, flows)
 
 
+def _scored(head: Head) -> tuple[str, ...]:
+    """The channels that a head's scores read."""
+    return (head.features,) if head.features else head.pair
+
+
 def kept(weights: Transformer) -> set[str]:
     """The channels that are read on a row after its own span: what the cache holds."""
     names: set[str] = set()
     for block in weights.blocks:
         for head in block.heads:
+            of_keys = head.pair[1:] or _scored(head)
             if head.keys == "earlier" or (block.on == "query" and not head.is_alone):
-                names = names.union(*head.value.values(), head.mass, head.pair[1:])
+                names = names.union(*head.value.values(), head.mass, of_keys)
             if block.on == "earlier":
-                names = names.union(head.value, head.pair[:1])
+                names = names.union(head.value, _scored(head)[:1])
             if block.on == "query":
                 names = names.union(head.guard or ())
     return names
@@ -56,9 +62,8 @@ def fed_by_labels(weights: Transformer) -> set[str]:
         links = [(sub.writes, sub.reads) for sub in block.sublayers]
         for h in block.heads:
             rows = *h.value.values(), *h.skip.values(), *h.gate.values(), h.sink, h.mass
-            links.append(
-                ((*h.value, *h.skip), (*set().union(*rows), *h.pair, *(h.guard or ())))
-            )
+            read = set().union(*rows, _scored(h), h.guard or ())
+            links.append(((*h.value, *h.skip), tuple(read)))
         if block.until:
             links.append((tuple(block.written), ("label",)))
         flows |= {
@@ -97,6 +102,11 @@ def _check_cached(weights: Transformer) -> None:
             "earlier rows may only add to wide channels by attending to the span, in "
             "one layer after all others that read it; remove the rest",
         )
+    gates = set().union(*(row for head in own for row in head.gate.values()))
+    require(
+        not (weights.span and gates & wide),
+        "a wide gate on the rows does not work with spans; leave one of them out",
+    )
     # A wide channel holds the span's own places or earlier ones, which keeps the
     # cache triangular.
     flows = _flows(reading, (head for head in own if head.keys != "earlier"))
@@ -112,36 +122,49 @@ def _check_cached(weights: Transformer) -> None:
 
 def _check_channels(weights: Transformer) -> None:
     """Each has a name that is listed, and meets only channels of its own width."""
-    heads, wide = list(weights.heads()), set(weights.wide)
+    heads = list(weights.heads())
+    width: dict[str, object] = dict.fromkeys(weights.wide, "n")
+    width |= dict(weights.per_feature)
     flows = _flows(weights.blocks, heads)
     narrow: set[str] = set().union(*weights.readout.values())
-    for sublayer in (each for block in weights.blocks for each in block.sublayers):
-        narrow.update(sublayer.reads, sublayer.writes)
-    names = wide.union(*flows, *(block.written for block in weights.blocks))
+    for sub in (each for block in weights.blocks for each in block.sublayers):
+        narrow |= {*sub.reads, *sub.writes} - dict(weights.per_feature).keys()
+    names = set(width).union(*flows, *(block.written for block in weights.blocks))
     for head in heads:
-        narrow = narrow.union(
-            *head.gate.values(), head.sink, head.mass, head.guard or ()
-        )
+        narrow = narrow.union(head.sink, head.mass, head.guard or ())
+        for to, row in head.gate.items():
+            narrow |= {name for name in row if width.get(name) != width.get(to)}
+            names.update(row)
         names = names.union(
             head.gate, [head.score] if isinstance(head.score, str) else head.pair
         )
     unknown = sorted((names | narrow) - set(weights.channels))
     require(not unknown, f"the weights use {unknown}; add them to `channels`")
 
-    mixed = narrow & wide
+    mixed = narrow & width.keys()
     for a, b in flows | {head.pair for head in heads if head.score}:
-        if (a in wide) != (b in wide):
+        if width.get(a) != width.get(b):
             mixed |= {a, b}
     require(
         not mixed,
         f"the weights mix wide and narrow channels among {sorted(mixed)}; pass between "
         "them by a score or a gate",
     )
+    require(
+        dict(weights.per_feature).get("feature", 0) == 0,
+        "the channel `feature` holds x; give it no more places",
+    )
 
 
 def _check_maps(weights: Transformer) -> None:
     for head in weights.heads():
         shapes = [jnp.shape(M)[1:] for M in (head.K, head.Q) if M is not None]
+        require(
+            not head.features
+            or (head.features in dict(weights.per_feature) and not head.score),
+            f"a kernel is to read {head.features}; list that channel in `per_feature`, "
+            "and give the head no `score`",
+        )
         require(
             not shapes or not head.score,
             "K and Q belong to kernel attention; leave them out beside a `score`",
@@ -163,8 +186,8 @@ def checked(weights: Transformer, dtype: Any) -> Transformer:
     else:
         looks_back = any(head.keys == "earlier" for head in weights.heads())
         require(
-            not (weights.wide or weights.span or looks_back),
-            "wide channels, spans and keys='earlier' need cached weights; give each "
-            "block an `on`",
+            not (weights.vectors or weights.span or looks_back),
+            "wide and per-feature channels, spans and keys='earlier' need cached "
+            "weights; give each block an `on`",
         )
     return jax.tree.map(lambda weight: jnp.asarray(weight, dtype), weights)

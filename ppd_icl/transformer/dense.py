@@ -69,6 +69,10 @@ class DenseLayer:
     rows: tuple[int, int] | None = static(default=None)
 
 
+def _width(weights: Transformer, name: str, d: int, n: int | None) -> int:
+    return n or 0 if name in weights.wide else weights.widths(d).get(name, 1)
+
+
 def labels(weights: Transformer, d: int, n: int | None = None) -> list[str]:
     """The name of each of the D coordinates of a token.
 
@@ -80,16 +84,15 @@ def labels(weights: Transformer, d: int, n: int | None = None) -> list[str]:
     require(n or not weights.wide, "wide channels have a place for each row; give n")
     names = [f"x[{i}]" for i in range(d)]
     for name in weights.channels:
-        names += (
-            [f"{name}[{i}]" for i in range(n or 0)] if name in weights.wide else [name]
-        )
+        places = [f"{name}[{i}]" for i in range(_width(weights, name, d, n))]
+        names += places if name in weights.vectors else [name]
     return names
 
 
 def selectors(weights: Transformer, d: int, n: int | None) -> dict[str, np.ndarray]:
     """For each channel, the [width, D] rows of the identity that pick it out."""
     eye = np.eye(len(labels(weights, d, n)))[d:]
-    widths = [n or 0 if name in weights.wide else 1 for name in weights.channels]
+    widths = [_width(weights, name, d, n) for name in weights.channels]
     return dict(zip(weights.channels, np.split(eye, np.cumsum(widths)), strict=False))
 
 
@@ -124,7 +127,8 @@ def densify(
         return jnp.asarray(np.vstack([picks[name] for name in names]), dtype)
 
     def dense_head(head: Head) -> DenseHead:
-        features = jnp.eye(size, d, dtype=dtype)
+        x = jnp.eye(size, d, dtype=dtype)
+        features = picked(head.features).T if head.features else x
         K, Q = (project(M, features).T for M in head.maps(weights.scales))
         is_dot = isinstance(head.score, tuple)
         return DenseHead(

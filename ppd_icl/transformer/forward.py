@@ -20,6 +20,9 @@ from ppd_icl.transformer.layer import Channels, Groups, Patterns, Tokens
 # Queries that a self-stopping block works on at a time.
 SLOTS = 256
 
+# A gradient recomputes a step of more layers on the rows. Each would store n² numbers.
+LONG_STEP = 8
+
 # The channels that a block writes, on each group that it updates.
 Written = dict[str, Channels]
 
@@ -39,7 +42,7 @@ def _state(groups: Groups, weights: w.Transformer) -> w.State:
     if query:
         return w.State({}, {name: z.T for name, z in query.items()})
     return w.State(
-        {k: z.T[None] if k in weights.wide else z for k, z in rows.items()}, {}
+        {k: z.T[None] if k in weights.vectors else z for k, z in rows.items()}, {}
     )
 
 
@@ -183,7 +186,8 @@ def _run_block(
 
 def _rows(weights: w.Transformer, context: Context) -> Tokens:
     real = None if context.mask is None else jnp.asarray(context.mask)[None]
-    return Tokens(context.x[None], w.embed(weights.channels, context).context, real)
+    z = w.embed(weights.channels, context).context | weights.scaled(context.x)
+    return Tokens(context.x[None], z, real)
 
 
 def _read_span(
@@ -214,8 +218,9 @@ def _read_span(
     shown = functools.partial(watch, start) if watch else None
     for block in weights.reading:
         if block.on == "context":
+            remat = len(block.layers) > LONG_STEP
             groups, count = _run_block(
-                block, weights, groups, kept, context, False, shown
+                block, weights, groups, kept, context, remat, shown
             )
             steps = steps if count is None else count[0]
             continue
@@ -263,7 +268,8 @@ def read(
     def room(name: str) -> Any:
         old = earlier.channels[name] if earlier else None
         if name not in weights.wide:
-            return padded(jnp.zeros((1, 0), dtype) if old is None else old)
+            width = weights.widths(rows.x.shape[2]).get(name, 1)
+            return padded(jnp.zeros((width, 0), dtype) if old is None else old)
         zeros = Triangle.zeros(spans, span, dtype)
         return zeros.with_start_of(old, first_row // span * span) if old else zeros
 
@@ -286,7 +292,8 @@ def read(
     held = {k: z.cut(n) if k in weights.wide else z[:, :n] for k, z in held.items()}
     keys = rows._replace(z=held)
     pooled = {
-        pair: layer.pool(keys, *pair, weights.wide) for pair in checks.pooled(weights)
+        pair: layer.pool(keys, *pair, weights.vectors)
+        for pair in checks.pooled(weights)
     }
     return Cache(held, pooled, steps)
 
@@ -304,10 +311,8 @@ def answer(
     x = jnp.expand_dims(jnp.asarray(queries, rows.x.dtype), int(not weights.is_cached))
     if weights.is_cached:
         rows = rows._replace(z=cache.channels, pooled=cache.pooled)
-    groups = {
-        "context": rows,
-        "query": Tokens(x, w.embed(weights.channels, context).query),
-    }
+    start = w.embed(weights.channels, context).query | weights.scaled(x[0])
+    groups = {"context": rows, "query": Tokens(x, start)}
     kept: Patterns = {}
     if cache.pattern:
         kept["context", "context"] = layer.Shared(cache.pattern)

@@ -7,7 +7,7 @@ scores serves all lanes in one matmul.
 - Where the rows attend to the query, each query has a sequence of its own, which is a
   lane. The rows are then [1 or q, n], and the query is [1 or q, 1].
 - In cached weights they do not, so the queries are q more tokens of one sequence. The
-  lanes are then the n places of a wide channel.
+  lanes are then the places of a wide or a per-feature channel.
 
 A third axis for the places would be simpler, but XLA's CPU reductions are several
 times as slow on an array that has a spare axis of length 1.
@@ -146,7 +146,7 @@ def scores(
     one = jnp.ones((1, 1), tokens.x.dtype)
     if head.score:
         a, b = _own_factor(head, tokens), keys.z[head.pair[1]]
-        is_wide = head.pair[1] in weights.wide
+        is_wide = head.pair[1] in weights.vectors
         if source == "self":
             return PerLane(jnp.sum(a * b, 0, keepdims=True) if is_wide else a * b, one)
         return (
@@ -154,7 +154,14 @@ def scores(
         )
     kernel, (lanes, count, d) = head.kernel or weights.kernel, tokens.x.shape
     K, Q = head.maps(weights.scales)
-    k, q = w.project(K, keys.x.reshape(-1, d)), w.project(Q, tokens.x.reshape(-1, d))
+
+    def features(of: Tokens) -> Array:
+        if not head.features:
+            return of.x.reshape(-1, d)
+        shape = weights.widths(d)[head.features], of.x.shape[1]
+        return jnp.broadcast_to(of.as_keys(of.z[head.features]), shape).T
+
+    k, q = w.project(K, features(keys)), w.project(Q, features(tokens))
     if source == "self":
         return PerLane(kernels.diagonal(kernel, q, k).reshape(lanes, count), one)
     if lanes > 1:
@@ -185,7 +192,7 @@ def attention(
 ) -> list[Array]:
     """What the group `name` gets from its keys, for each row of V and then for u."""
     values, mass = list(head.value.values()), [head.mass] if head.mass else []
-    tokens, rows, wide = groups[name], values + mass, weights.wide
+    tokens, rows, wide = groups[name], values + mass, weights.vectors
 
     def linear(keys: Tokens, value: str) -> Array:
         a, pooled = _own_factor(head, tokens), pool(keys, head.pair[1], value, wide)
@@ -241,4 +248,5 @@ def apply_layer(
         sums = attention(head, weights, groups, name, known)
         for to, term in _head_term(head, old, sums, groups["context"]).items():
             z[to] = z[to] + term
-    return layer.feed_forward(z) if layer.feed_forward else z
+    widths = weights.widths(groups[name].x.shape[2])
+    return layer.feed_forward(z, widths) if layer.feed_forward else z

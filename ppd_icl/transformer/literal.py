@@ -70,10 +70,10 @@ def apply_layer(
 
 
 def _channels(weights: w.Transformer, z: Array, d: int) -> dict[str, Array]:
-    """Tokens [..., n + 1, D] as channels [..., n + 1], and [..., n + 1, n] if wide."""
+    """Tokens [..., n + 1, D] as channels [..., n + 1], and then any places."""
     picks = dense.selectors(weights, d, z.shape[-2] - 1)
     parts = {name: z[..., pick.argmax(1)] for name, pick in picks.items()}
-    return {k: a if k in weights.wide else a[..., 0] for k, a in parts.items()}
+    return {k: a if k in weights.vectors else a[..., 0] for k, a in parts.items()}
 
 
 def _state(weights: w.Transformer, z: Array, d: int) -> w.State:
@@ -85,18 +85,19 @@ def _state(weights: w.Transformer, z: Array, d: int) -> w.State:
 
 
 def _embed(weights: w.Transformer, context: Context, query: Array) -> Array:
-    n, start = len(context.y), w.embed(weights.channels, context)
+    (n, d), start = context.x.shape, w.embed(weights.channels, context)
+    x = jnp.vstack([context.x, query])
 
     def columns(name: str) -> Array:
         if name in weights.wide:
             return jnp.eye(n + 1, n, dtype=context.x.dtype) * (name == "position")
+        if width := weights.widths(d).get(name):
+            return weights.scaled(x).get(name, jnp.zeros((width, n + 1), x.dtype)).T
         return jnp.append(
             jnp.broadcast_to(start.context[name], (1, n)), start.query[name]
         )
 
-    return jnp.column_stack(
-        [jnp.vstack([context.x, query]), *map(columns, weights.channels)]
-    )
+    return jnp.column_stack([x, *map(columns, weights.channels)])
 
 
 def _run(

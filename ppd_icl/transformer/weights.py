@@ -14,6 +14,10 @@ on the query), `is_query`, `position`, and those that the context brings as `ext
 
 A *wide* channel holds n numbers on each token, and a weight between two of them is
 still one number. `position` is wide, and starts as each row's one-hot place.
+
+A *per-feature* channel holds d numbers in the same way, so the same weights serve any
+d. `feature` is one, and starts as x times the transformer's scales. A head's kernel may
+read such a channel in place of x, and so see what earlier layers wrote.
 """
 
 import dataclasses
@@ -23,6 +27,7 @@ from typing import Any, Literal, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
@@ -69,7 +74,8 @@ class Head:
     Attributes:
       value: V, what each key contributes.
       skip: S, what the token itself contributes.
-      gate: Γ. A channel with no row has the gate 1.
+      gate: Γ. A channel with no row has the gate 1. A gate is one number, or has one
+        for each place of its channel.
       sink: c, the token's own part of the denominator.
       mass: u, the keys' part of the denominator. With neither c nor u it is 1.
       scales: the diagonal of K = Q, for w_ij = κ(K x_i, Q x_j). None shares the
@@ -85,6 +91,8 @@ class Head:
       root: divide by the square root of the denominator.
       K, Q: full matrices, [r, d], each in place of the diagonal one.
       kernel: its own κ. A sum of kernels is one such head for each term.
+      features: a per-feature channel, which κ reads in place of x. The transformer's
+        scales do not apply to it.
     """
 
     value: Matrix = struct.field(default_factory=dict)
@@ -101,13 +109,16 @@ class Head:
     K: Any = None
     Q: Any = None
     kernel: Kernel | None = static(default=None)
+    features: str | None = static(default=None)
 
     @property
     def shares_pattern(self) -> bool:
-        return all(own is None for own in (self.scales, self.K, self.Q, self.kernel))
+        parts = self.scales, self.K, self.Q, self.kernel, self.features
+        return all(own is None for own in parts)
 
     def maps(self, shared: Array) -> tuple[Array, Array]:
         """K and Q, given the transformer's scales. A diagonal one is a vector."""
+        shared = jnp.ones_like(shared, shape=1) if self.features else shared
         scales = shared if self.scales is None else self.scales
         return (
             scales if self.K is None else self.K,
@@ -135,7 +146,8 @@ class FeedForward:
 
     Attributes:
       function: pure, from `params` and one token's [reads] to its [writes].
-      reads, writes: narrow channels.
+      reads, writes: channels that are not wide. The places of a per-feature channel
+        follow one another.
       params: any pytree of arrays. `repeat` gives each step a copy.
     """
 
@@ -144,15 +156,24 @@ class FeedForward:
     writes: tuple[str, ...] = static()
     params: Any = ()
 
-    def __call__(self, z: dict[str, Array]) -> dict[str, Array]:
-        """The channels after it. They are arrays that broadcast together."""
-        inputs = jnp.stack(jnp.broadcast_arrays(*(z[name] for name in self.reads)), -1)
-        tokens = inputs.reshape(-1, len(self.reads))
+    def __call__(self, z: dict[str, Array], widths: dict[str, int]) -> dict[str, Array]:
+        """The channels after it, each [lanes, tokens].
+
+        Args:
+          widths: of the per-feature channels, whose lanes are their places.
+        """
+        read = [z[k].T[None] if k in widths else z[k][..., None] for k in self.reads]
+        shape = jnp.broadcast_shapes(*(a.shape[:2] for a in read))
+        sized = zip(read, (widths.get(k, 1) for k in self.reads), strict=True)
+        inputs = jnp.dstack([jnp.broadcast_to(a, (*shape, size)) for a, size in sized])
+        tokens = inputs.reshape(-1, inputs.shape[2])
         with jax.default_matmul_precision("highest"):
             outputs = jax.vmap(self.function, (None, 0))(self.params, tokens)
-        chex.assert_shape(outputs, (len(tokens), len(self.writes)))
-        outputs = outputs.astype(inputs.dtype).reshape(*inputs.shape[:-1], -1)
-        return z | {to: z[to] + outputs[..., i] for i, to in enumerate(self.writes)}
+        ends = np.cumsum([widths.get(k, 1) for k in self.writes])
+        chex.assert_shape(outputs, (len(tokens), ends[-1]))
+        outputs = outputs.astype(inputs.dtype).reshape(*shape, -1)
+        added = zip(self.writes, jnp.split(outputs, ends[:-1], 2), strict=True)
+        return z | {k: z[k] + (a[0].T if k in widths else a[..., 0]) for k, a in added}
 
 
 @struct.dataclass
@@ -250,6 +271,8 @@ class Transformer:
       wide: the channels that hold n numbers. Only cached weights have any.
       span: cached weights read this many rows at a time. None is all at once.
       finish: what a trained model's head then does to `mean` and `variance`.
+      per_feature: pairs (name, more), for channels that hold d + more numbers. Only
+        cached weights have any.
     """
 
     blocks: tuple[Block, ...]
@@ -260,6 +283,21 @@ class Transformer:
     wide: tuple[str, ...] = static(default=())
     span: int | None = static(default=None)
     finish: Finish | None = None
+    per_feature: tuple[tuple[str, int], ...] = static(default=())
+
+    @property
+    def vectors(self) -> tuple[str, ...]:
+        """The channels that are wide or per-feature."""
+        return *self.wide, *dict(self.per_feature)
+
+    def widths(self, d: int) -> dict[str, int]:
+        """How many numbers each per-feature channel holds, on d features."""
+        return {name: d + more for name, more in self.per_feature}
+
+    def scaled(self, x: Array) -> dict[str, Array]:
+        """The start of the channel `feature`, [d, tokens], if the weights have it."""
+        has_it = "feature" in dict(self.per_feature)
+        return {"feature": project(self.scales, x).T} if has_it else {}
 
     def finished(self, rows: dict[str, Array]) -> dict[str, Array]:
         """The readout's rows, after any head."""

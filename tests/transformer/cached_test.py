@@ -67,11 +67,44 @@ def every_feature(gp):
     )
 
 
+def moving_features(gp):
+    """Scores read features that earlier layers wrote, with spans and a wide gate."""
+    weights = newton_schulz(gp, 3, span=4)
+    first, steps, extend, last = weights.blocks
+    K, Q = np.random.default_rng(0).normal(0, 0.5, (2, 2, 3))
+    write = FeedForward(squash, ("feature", "label"), ("v", "s"), np.eye(4, 3) + 0.2)
+    heads = (
+        Head({"v": {"v": 0.2}, "s": {"label": 0.3}}, features="v", K=K, Q=Q),
+        Head({"feature": {"feature": 0.1}}, gate={"feature": {"feature": 1, "s": 1}}),
+        Head({"s": {"s": 0.05}, "v": {"v": 0.02}}, score=("v", "v")),
+        Head({"s": {"one": 0.1}}, score=("v", "v"), keys="self"),
+    )
+    earlier = Head({"s": {"s": 0.1}}, features="feature", keys="earlier")
+    on_query = (
+        Head({"mean": {"s": 0.3}}, features="v", keys="all", kernel=kernels.matern32),
+        Head({"w": {"z": 0.3}}, gate={"w": {"w": 1}}, features="feature"),
+    )
+    blocks = (
+        first,
+        repeat([Layer((*heads, earlier), feed_forward=write)], 2, on="context"),
+        steps,
+        extend,
+        last,
+        repeat([Layer((*heads, *on_query), feed_forward=write)], 2, on="query"),
+    )
+    return weights.replace(
+        blocks=blocks,
+        channels=(*weights.channels, "s", "feature", "v"),
+        per_feature=(("feature", 0), ("v", 1)),
+    )
+
+
 CASES = {
     "one span": (kernels.rbf, lambda gp: newton_schulz(gp, 5)),
     "spans": (kernels.matern32, lambda gp: newton_schulz(gp, 4, span=4)),
     "linear, spans of one": (kernels.linear, lambda gp: newton_schulz(gp, 3, span=1)),
     "every feature": (kernels.rbf, every_feature),
+    "moving features": (kernels.rbf, moving_features),
 }
 
 
@@ -200,6 +233,16 @@ def with_layer(head, on, at):
             "earlier rows may only",
         ),
         (lambda: with_layer(Head({"z": {"w": 1}}), "context", 1), "earlier places"),
+        (
+            lambda: with_layer(
+                Head({"z": {"z": 1}}, gate={"z": {"m": 1}}), "context", 1
+            ),
+            "wide gate",
+        ),
+        (
+            lambda: with_layer(Head({"z": {"z": 1}}, features="m"), "context", 1),
+            "list that channel in `per_feature`",
+        ),
         (lambda: richardson(problem()[0], 3).replace(span=4), "need cached weights"),
     ],
 )
