@@ -8,7 +8,8 @@ from ppd_icl.launch import cli
 @dataclasses.dataclass(frozen=True)
 class ModelFlags(cli.Flags):
     prior: str = cli.flag(
-        "rbf", "blr, rbf, matern12, matern32, matern52, mixture, or module:function."
+        "rbf",
+        "blr, rbf, matern12, matern32, matern52, ard, mixture, or module:function.",
     )
     d: int = cli.flag(8, "The number of features.")
     inputs: str = cli.flag("normal", "Their law: normal, uniform or unit_norm.")
@@ -31,9 +32,11 @@ class ModelFlags(cli.Flags):
     construction: str | None = cli.flag(
         None,
         "richardson, momentum, jacobi, conjugate_gradient, newton_schulz, mixture, "
-        "expectation_propagation, pfn, or module:function.",
+        "expectation_propagation, empirical_bayes, pfn, or module:function.",
     )
-    depth: int = cli.flag(32, "L, the number of kernel-attention layers.")
+    depth: int = cli.flag(
+        32, "L, the number of kernel-attention layers. For empirical_bayes, rounds."
+    )
     bins: int = cli.flag(256, "C, the number of bins.")
     normalize: bool = cli.flag(True, "Divide attention by its total weight plus σ².")
     softmax: bool = cli.flag(False, "Softmax attention. Needs --inputs=unit_norm.")

@@ -3,6 +3,7 @@ from . import datasets as datasets
 from . import stock as stock
 from .bins import Binned as Binned
 from .constructions import conjugate_gradient as conjugate_gradient
+from .constructions import empirical_bayes as empirical_bayes
 from .constructions import expectation_propagation as expectation_propagation
 from .constructions import jacobi as jacobi
 from .constructions import momentum as momentum

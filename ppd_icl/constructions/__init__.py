@@ -1,6 +1,7 @@
 """Constructions: pure functions `(gp, depth) -> Transformer` that see no data."""
 
 from ppd_icl.constructions.conjugate_gradient import conjugate_gradient
+from ppd_icl.constructions.empirical_bayes import empirical_bayes
 from ppd_icl.constructions.expectation_propagation import expectation_propagation
 from ppd_icl.constructions.jacobi import jacobi
 from ppd_icl.constructions.mixture import mixture_head
@@ -18,6 +19,7 @@ CONSTRUCTIONS: dict[str, Build] = {
     "newton_schulz": newton_schulz,
     "mixture": mixture_head,
     "expectation_propagation": expectation_propagation,
+    "empirical_bayes": empirical_bayes,
 }
 NAMES = {build: name for name, build in CONSTRUCTIONS.items()}
 

@@ -24,6 +24,7 @@ class Construction:
     whitens: Callable[[float], int] | None = None
     mixes: bool = False
     approximates: bool = False
+    fits: bool = False
     shallowest: int = 2
     trainable: bool = True
     start: Callable[[GP, int, bool], dict[str, Any]] | None = None
@@ -67,6 +68,9 @@ def declare(**facts: Any) -> Callable[[Declared], Declared]:
       mixes: it is one head of a mixture, as `mixture_head` is.
       approximates: it takes `likelihood`, `tolerance` and `stops`, and reads out f and
         `unsettled`, as `expectation_propagation` does. Others assume normal noise.
+      fits: its layers find the hyperparameters, as those of `empirical_bayes` do. It
+        takes that function's `growth`, `tolerance` and `stops`, and ends with its last
+        block. Its depth counts rounds.
       shallowest: the least depth that it takes.
       trainable: False if its gradients cannot be trusted.
       start: `(gp, depth, per_layer) -> {keyword: array}`, the arguments that training

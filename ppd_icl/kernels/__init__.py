@@ -179,6 +179,17 @@ def matern52(x: Array, y: Array) -> Array:
     return _matern52(squared_distance(x, y))
 
 
+def matern32_slope(x: Array, y: Array) -> Array:
+    """−2 ∂κ/∂r² for `matern32`."""
+    return 3 * exp(-(3**0.5) * root(squared_distance(x, y)))
+
+
+def matern52_slope(x: Array, y: Array) -> Array:
+    """−2 ∂κ/∂r² for `matern52`."""
+    r = 5**0.5 * root(squared_distance(x, y))
+    return 5 / 3 * (1 + r) * exp(-r)
+
+
 def exponential(x: Array, y: Array) -> Array:
     """The score of softmax attention: RBF times a constant on a sphere."""
     return exp(matmul(x, y.T))
@@ -193,6 +204,7 @@ class KernelTraits(NamedTuple):
       is_linear: it is xᵀy. So it has rank d, and only α/ℓ matters.
       is_positive: no value is below 0.
       has_softmax: on a sphere it is a multiple of softmax attention's score.
+      slope: −2 ∂κ/∂r² as a kernel, if that is bounded.
     """
 
     profile: Callable[[Array], Array] | None = None
@@ -200,6 +212,7 @@ class KernelTraits(NamedTuple):
     is_linear: bool = False
     is_positive: bool = False
     has_softmax: bool = False
+    slope: Kernel | None = None
 
     @property
     def is_stationary(self) -> bool:
@@ -209,10 +222,10 @@ class KernelTraits(NamedTuple):
 
 _TRAITS: dict[Kernel, KernelTraits] = {
     linear: KernelTraits(is_linear=True),
-    rbf: KernelTraits(_rbf, is_positive=True, has_softmax=True),
+    rbf: KernelTraits(_rbf, is_positive=True, has_softmax=True, slope=rbf),
     matern12: KernelTraits(_matern12, _by_differences, is_positive=True),
-    matern32: KernelTraits(_matern32, is_positive=True),
-    matern52: KernelTraits(_matern52, is_positive=True),
+    matern32: KernelTraits(_matern32, is_positive=True, slope=matern32_slope),
+    matern52: KernelTraits(_matern52, is_positive=True, slope=matern52_slope),
     exponential: KernelTraits(is_positive=True),
 }
 KERNELS = {k.__name__: k for k in (linear, rbf, matern12, matern32, matern52)}

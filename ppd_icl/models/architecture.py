@@ -35,6 +35,10 @@ class Architecture(Settings):
             "full attention trains a construction's K and Q; use a construction, with "
             "parameterization=learnable or dense",
         )
+        require(
+            self.attention == "diagonal" or not (construction and construction.fits),
+            "these layers find their own K and Q; use attention=diagonal",
+        )
         require_choice("parameterization", self.parameterization, PARAMETERIZATIONS)
         require_choice("head", self.head, HEADS)
         require_choice("start", self.start, STARTS)

@@ -99,10 +99,10 @@ class Explicit(Family):
     def activations(
         self, model: Variables, context: Context, queries: Array
     ) -> list[Array]:
-        history = trace(self.weights(model), context, queries)
-        return list(
-            jnp.stack([z[..., -1] for z in history.values() if z.ndim == 3], -1)
-        )
+        weights = self.weights(model)
+        names = tuple(name for name in weights.channels if name not in weights.wide)
+        history = trace(weights, context, queries, names)
+        return list(jnp.dstack([z[:, :, -1] for z in history.values()]))
 
 
 class Frozen(Explicit):

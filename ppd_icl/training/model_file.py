@@ -37,11 +37,15 @@ def _weights(model: Model) -> Transformer:
 
 
 def written(model: Model) -> Any:
-    """The weights as JSON, if they are the whole model and name their functions."""
+    """The weights as JSON, if they are the whole model and name their functions.
+
+    The format has no per-feature channels. Such weights are built again on loading.
+    """
     family = model.architecture.family
     if family.construction and family.is_normal:
         with contextlib.suppress(InputError):
-            return codecs.encode(jax.device_get(_weights(model)))
+            weights = jax.device_get(_weights(model))
+            return None if weights.per_feature else codecs.encode(weights)
     return None
 
 
