@@ -71,9 +71,13 @@ def _trained(flags: CompileFlags, source: str) -> tuple:
 def _written(flags: CompileFlags) -> tuple:
     import numpy as np
 
-    from ppd_icl import GP, PPDRegressor
-    from ppd_icl.stock import accuracy, compiler
+    from ppd_icl import GP, PPDRegressor, constructions
+    from ppd_icl.stock import accuracy, compiler, translation
 
+    if flags.construction != "auto":  # The estimator would refuse it for another cause.
+        named = constructions.get(flags.construction, "auto")
+        if named.fits:
+            translation.check(named.build(GP(1.0), 1))
     names = "construction", "step", "normalize", "lengthscale", "amplitude", "noise"
     given = {name: getattr(flags, name) for name in (*names, "bins")}
     depth = 32 if flags.depth is None else flags.depth

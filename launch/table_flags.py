@@ -128,12 +128,14 @@ class EstimatorFlags(cli.Flags):
     construction: str = cli.flag(
         "auto",
         "auto, newton_schulz, conjugate_gradient, momentum, richardson, jacobi, "
-        "mixture, expectation_propagation, or module:function. auto chooses between "
-        "the first two, or takes expectation_propagation where there is no closed "
-        "form.",
+        "mixture, expectation_propagation, empirical_bayes, or module:function. auto "
+        "chooses between the first two, or takes expectation_propagation where there "
+        "is no closed form. empirical_bayes finds the hyperparameters in its layers.",
     )
     depth: str = cli.flag(
-        "auto", "Kernel-attention layers, or auto for as many as certify the answer."
+        "auto",
+        "Kernel-attention layers, or auto for as many as certify the answer. For "
+        "empirical_bayes, rounds.",
     )
     tolerance: float = cli.flag(
         0.01, "On the mean's error in sd, and on the variance's relative error."

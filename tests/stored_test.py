@@ -24,6 +24,7 @@ REGRESSORS = {"regressor-v1.json": EXPECTED["regressor"]} | MORE["regressors"]
 REGRESSORS |= json.loads((STORED / "answers-v2.json").read_text())["regressors"]
 REGRESSORS |= LATEST["regressors"]
 REGRESSORS |= json.loads((STORED / "answers-v4.json").read_text())["regressors"]
+REGRESSORS |= json.loads((STORED / "answers-in-layers-v4.json").read_text())
 CLASSIFIERS = json.loads((STORED / "answers-v4.json").read_text())["classifiers"]
 CLASSIFIERS |= LATEST["classifiers"]
 X = np.float32([[0, 0.5], [1, -0.5], [-0.7, 0.2]])

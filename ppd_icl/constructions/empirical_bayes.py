@@ -271,7 +271,7 @@ def _start(gp: GP, rounds: int, per_layer: bool) -> dict[str, Any]:
     return steps | {"shift": np.zeros(3), "spread": np.ones(3)}
 
 
-@declare(fits=True, start=_start, float32_depth=0, shallowest=1)
+@declare(fits=True, start=_start, float32_depth=0)
 def empirical_bayes(
     gp: GP,
     rounds: int,

@@ -144,7 +144,7 @@ class Arguments:
         limits.check_table(*table.x.shape)
         approximates, n = construction.approximates, len(table.y)
         most = limits.DENSE_APPROXIMATE_ROWS if approximates else limits.DENSE_ROWS
-        if count or n <= most:
+        if count or n <= most or construction.fits:
             return count
         warn(
             f"{n:,} rows are too many for attention over all pairs, so each query "
@@ -176,6 +176,11 @@ class Arguments:
         depths = construction.least_depth, 16 * limits.MAX_DEPTH, "auto"
         depth = count_in("depth", self.depth, *depths)
         kind = methods.method_for(construction, is_local)
+        require(
+            not (self.exact and kind.fits),
+            f"exact does not work with {kind.words}, whose layers answer as they fit; "
+            "leave one of them out, or call exact_twin",
+        )
         method = (methods.Factorized if self.exact else kind)(
             construction, depth, self._keywords(construction)
         )

@@ -41,11 +41,14 @@ class PPDRegressor(Arguments, MultiOutputMixin, Regressor[PlainModel]):
       prior_mean: of the function. By default the target's average, or else fitted.
         `estimated` is ordinary kriging: the sd includes the doubt about the mean.
       construction: `auto`, `newton_schulz`, `conjugate_gradient`, `momentum`,
-        `richardson`, `jacobi`, `mixture`, `expectation_propagation`, or a function
-        `(gp, depth) -> Transformer`. `auto` chooses between the first two, and takes
-        the second at a given depth or with neighbours. Where there is no closed form
-        it takes `expectation_propagation`. A subclass of `Solver` may stand here too.
-      depth: kernel-attention layers, or `auto` for as many as certify the answer.
+        `richardson`, `jacobi`, `mixture`, `expectation_propagation`, `empirical_bayes`,
+        or a function `(gp, depth) -> Transformer`. `auto` chooses between the first
+        two, and takes the second at a given depth or with neighbours. Where there is no
+        closed form it takes `expectation_propagation`. Under `empirical_bayes` no fit
+        runs, since the layers find the hyperparameters. A subclass of `Solver` may
+        stand here too.
+      depth: kernel-attention layers, or `auto` for as many as certify the answer. For
+        `empirical_bayes` it counts rounds, and `auto` is as many as converge.
       tolerance: on the mean's error in sd, and on the variance's relative error.
       precision: `float32`, `float64`, or `auto` for float32 only where it is safe.
       exact: use the closed form in place of the transformer.
@@ -171,6 +174,7 @@ class PPDRegressor(Arguments, MultiOutputMixin, Regressor[PlainModel]):
         """Appends rows, at the last fit's arguments, hyperparameters and prior mean.
 
         The first call is a `fit`. By default, and with `exact`, a row costs order n².
+        Under `empirical_bayes` the layers find the hyperparameters again.
 
         Args:
           X, y, noise_sd, censored, exposure: the new rows, as for `fit`.
@@ -354,6 +358,8 @@ class PPDRegressor(Arguments, MultiOutputMixin, Regressor[PlainModel]):
         model, arguments = self.model_.twin(), dict(self._arguments)
         if arguments["checkpoint"]:
             arguments["kernel"] = model.spec.given.terms[0][0].kernel
+        if self.model_.spec.method.fits:
+            arguments |= {"construction": "auto", "depth": "auto"}
         arguments |= dict.fromkeys(("bins", "bin_range", "checkpoint"))
         arguments |= {
             "exact": True,

@@ -47,7 +47,7 @@ def channels(
     weights: Transformer, context: Context, query: np.ndarray, names: Sequence[str]
 ) -> Figure:
     """Channels over the context, in order of x[0], from light to dark by layer."""
-    history = trace(weights, context, query[None])
+    history = trace(weights, context, query[None], tuple(names))
     order = np.argsort(context.x[:, 0])
     figure, [axes] = panels(1, len(names))
     for ax, name in zip(axes, names, strict=True):

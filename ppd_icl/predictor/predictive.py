@@ -79,8 +79,9 @@ class Predictive:
         This does not say that a GP suits the data; `cross_validate` tests that.
       depth: kernel-attention layers used; 0 for the closed form.
       layers: all layers used.
-      converged: with neighbours, or with no closed form, nothing is certified, and
-        `error` is infinite. This then says that the solver finished. Otherwise None.
+      converged: with neighbours, no closed form or `empirical_bayes`, nothing is
+        certified, and `error` is infinite. This then says that the solver finished, or
+        the fit in the layers. Otherwise None.
       binned: the bins, where they are not the `distribution` itself.
       beyond: the query lies far outside the rows, and the model has no trend; or None.
     """

@@ -1,4 +1,4 @@
-"""Weights that approximate the posterior under any likelihood. They have no bound."""
+"""Weights that say whether they have settled, and have no bound on their errors."""
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,13 @@ class Approximate(Solver):
             (state.query["w"][0],) * 2 if joint else None,
             read["unsettled"][0] < 0.5,
         )
+
+    @jax.jit
+    def hyperparameters(self) -> tuple[Array, Array, Array]:
+        """The lengthscales, the amplitude and the noise, from layers that find them."""
+        read, state, _ = self.posterior.output(self.posterior.context.x[:1])
+        found = state.query["lengthscale"], read["amplitude"], read["noise"]
+        return jax.tree.map(lambda a: a[0, 0], found)
 
 
 @jax.jit

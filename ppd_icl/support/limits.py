@@ -13,6 +13,8 @@ MAX_ROWS = 2_000_000
 MAX_CELLS = 20_000_000
 # With more rows than these, a query attends to its neighbours only.
 DENSE_ROWS, DENSE_APPROXIMATE_ROWS = 40_000, 4_000
+# Layers that find the hyperparameters take about 600 n³ multiply-adds.
+MAX_IN_CONTEXT_ROWS = 2_000
 MAX_NEIGHBORS = 1024
 MAX_BINS = 16_384
 MAX_DEPTH = 4096

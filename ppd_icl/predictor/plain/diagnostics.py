@@ -96,6 +96,16 @@ def lie_beyond(table: Table, given: Given, x: NDArray) -> NDArray:
     return ((margin > 0) & ((x < low - margin) | (x > high + margin))).any(1)
 
 
+def doubts_of_few_rows(rows: int, hyperparameters: int) -> Iterator[str]:
+    """A warning that one setting of so many hyperparameters is overconfident."""
+    if rows < _ROWS_EACH * hyperparameters:
+        yield (
+            "the intervals are likely too narrow, since there are under "
+            f"{_ROWS_EACH} rows for each of the {hyperparameters} hyperparameters; "
+            f"{_CURE}"
+        )
+
+
 def doubts_of_fit(
     fit: Fit,
     rows: Context,
@@ -122,11 +132,7 @@ def doubts_of_fit(
                 * is_narrow
             )
         elif is_narrow:
-            yield (
-                "the intervals are likely too narrow, since there are under "
-                f"{_ROWS_EACH} rows for each of the {fit.free} "
-                f"hyperparameters; {_CURE}"
-            )
+            yield from doubts_of_few_rows(n, fit.free)
         return
     if is_noise:
         yield (

@@ -339,7 +339,8 @@ def find(
 ) -> tuple[Values, list[str]]:
     """The hyperparameters by name, in the table's units; and any warnings about them.
 
-    Without a closed form the prior mean is among them.
+    Without a closed form the prior mean is among them. For a method whose layers find
+    them, they only hold their places.
 
     Args:
       rows: in the kernel's standard units.
@@ -354,7 +355,7 @@ def find(
         "the lengthscale, amplitude and noise",
     )
     warm = _warm(space, kernel, earlier)
-    if not space.free:
+    if not space.free or spec.method.fits:
         fit = maximize.unfitted(space)
     elif target.has_closed_form:
         fit = _under_normal_noise(rows, space, spec, warm)
@@ -371,6 +372,9 @@ def find(
     doubts = list(
         diagnostics.doubts_of_fit(fit, rows, kernel.terms, names, given, target)
     )
+    if spec.method.fits:
+        warn_if_constant(~rows.y.any(0))
+        doubts += diagnostics.doubts_of_few_rows(n, len(space.names))
     diagnostics.warn_about_features(kernel.layout, space, rows.x)
     if "censored" in rows.extra and space.free.keys() - {"noise"}:
         diagnostics.warn_if_mostly_censored(rows.extra["censored"])

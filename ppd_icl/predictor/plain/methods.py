@@ -19,6 +19,7 @@ from ppd_icl import constructions, kernels, likelihoods
 from ppd_icl.certify import residual
 from ppd_icl.certify.rounding import Accuracy
 from ppd_icl.constructions import mixture, newton_schulz, readout
+from ppd_icl.constructions.empirical_bayes import STANDARD
 from ppd_icl.constructions.record import Build, Construction
 from ppd_icl.errors import InputError, require, warn
 from ppd_icl.fit.space import FLOOR
@@ -29,6 +30,7 @@ from ppd_icl.models.model import Model
 from ppd_icl.solvers import approximate, audited, calibrated, exact, refereed
 from ppd_icl.solvers.solver import Condition, Solver
 from ppd_icl.support import limits, naming, sharding
+from ppd_icl.tables.units import is_constant
 from ppd_icl.tasks import Context, padded_size
 from ppd_icl.transformer import checks, posterior
 from ppd_icl.transformer.cache import Cache
@@ -38,6 +40,9 @@ _Tree = TypeVar("_Tree")
 
 # Sites that have not settled by this depth are reported.
 _DEEPEST_SWEEP = 412
+
+# So is a fit in the layers that has not converged in this many rounds.
+_MOST_ROUNDS = 64
 
 # Appending more than this share of the rows is slower than factorising again.
 _FEW = 0.02
@@ -90,6 +95,7 @@ class Method:
       words: what a message calls the method.
       no_weights: for a method with no weights, its name and a cure, to use in errors.
       approximates: it takes any likelihood, and so has no bound on its errors.
+      fits: its layers find the hyperparameters, so no fit runs before them.
       is_exact: it is the closed form, which a certificate compares others with.
       is_audited: all queries share a cache, whose error is measured once.
       takes_formula, takes_several, takes_bars: it works with more than lengthscales in
@@ -105,6 +111,7 @@ class Method:
     words: ClassVar[str] = "this construction"
     no_weights: ClassVar[tuple[str, str] | None] = None
     approximates: ClassVar[bool] = False
+    fits: ClassVar[bool] = False
     is_exact: ClassVar[bool] = False
     is_audited: ClassVar[bool] = False
     takes_formula: ClassVar[bool] = True
@@ -271,6 +278,54 @@ class Propagation(Method):
         return job.place(Partial(approximate.condition, weights))
 
 
+class InContext(Method):
+    """Weights that find the hyperparameters themselves. The depth counts rounds."""
+
+    words = "empirical_bayes"
+    fits, depth_varies, has_joint = True, False, True
+    takes_formula = takes_several = takes_bars = False
+
+    def room(self, n: int, is_growing: bool) -> tuple[int, float]:
+        return super().room(n, is_growing or n <= 128)[0], 12
+
+    def weights(self, job: Job, depth: int) -> Transformer:
+        """The same for every table, except that a constant feature is not read."""
+        varies = ~is_constant(job.x[: job.rows])
+        gp = dataclasses.replace(STANDARD, kernel=job.gp.kernel)
+        if self.model:
+            gp = _in_standard_units(self.model, len(varies))
+        if not varies.all():
+            own = gp.lengthscale * varies.mean() ** 0.5
+            gp = dataclasses.replace(gp, lengthscale=np.where(varies, own, 1e30))
+        with sharding.float64_on_host():
+            if self.model:
+                values = {name: vars(gp)[name] for name in self.model.constants["gp"]}
+                constants = self.model.constants | {"gp": values}
+                found = dataclasses.replace(self.model, constants=constants).weights
+            else:
+                given = {"tolerance": job.accuracy.tolerance / 2, "growth": 0.5}
+                rounds = self.depth or _MOST_ROUNDS
+                found = self.construction.build(
+                    gp, rounds, stops=not self.depth, **given
+                )
+            return jax.device_get(found)
+
+    def condition(self, job: Job, weights: Transformer) -> Condition:
+        of_f = weights.readout | {"variance": {"variance": 1.0}}
+        weights = dataclasses.replace(weights, readout=of_f)
+        return job.place(Partial(approximate.condition, weights))
+
+
+def _in_standard_units(model: Model, width: int) -> GP:
+    """The GP that a model was built for, on this many standardised columns."""
+    gp, tasks = jax.device_get(model.gp), model.architecture.tasks
+    lengthscale = gp.lengthscale / np.std(tasks.some_inputs(64, 64), (0, 1))
+    if width != tasks.d:
+        lengthscale = np.exp(np.log(lengthscale).mean()) * (width / tasks.d) ** 0.5
+    size = np.hypot(gp.amplitude, gp.noise)
+    return GP(lengthscale, gp.amplitude / size, gp.noise / size, gp.kernel)
+
+
 _heads = jax.jit(mixture.heads, static_argnames=("depth", "build"))
 
 
@@ -406,6 +461,8 @@ def method_for(construction: Construction, has_neighbors: bool) -> type[Method]:
         return OwnSolver
     if construction.mixes:
         return Lanes
+    if construction.fits:
+        return InContext
     if construction.approximates:
         return Propagation
     if construction.whitens:  # A cache is no use where each query has its own rows.

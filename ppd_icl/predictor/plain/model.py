@@ -134,17 +134,35 @@ class PlainModel(TableModel):
         spec.method.warn_if_unsuited(gps[0], rows, spec.neighbors)
         return cls(spec, table, values, units, rows, gps, len(table.y))._settled()
 
+    def _found(self) -> Self:
+        """Where the layers fit the GP, the model with what they find in these rows."""
+        if not self.spec.method.fits:
+            return self
+        solver = self._read(None)
+        with sharding.working(solver.job.dtype, solver.job.mesh):
+            found = jax.device_get(solver.solver.hyperparameters())  # type: ignore[attr-defined]
+        gp = sharding.cast(GP(*found, self.gps[0].kernel), np.float64)  # type: ignore[call-arg]
+        model = dataclasses.replace(self, values=self.units.own(gp), gps=[gp])
+        vars(model)["solver"] = solver
+        return model
+
     def _settled(self) -> Self:
         """The model with its bins, and with methods that suit its standard units."""
+        self = self._found()
         spec, rows = self.spec, self.rows
         first = self.gps[0], rows.take(slice(self.fitted_rows)), self.units.y_scale
         methods = tuple(method.on_table(*first) for method in spec.methods)
         edges = bin_edges(spec, self.units, rows, self.gps)
         spec = dataclasses.replace(spec, methods=methods)
-        return dataclasses.replace(self, spec=spec, edges=edges)
+        model = dataclasses.replace(self, spec=spec, edges=edges)
+        if spec.method.fits:
+            vars(model)["solver"] = self.solver
+        return model
 
     def extended(self, spec: PlainSpec, table: Table) -> Self:
         """The model of a table that begins with this one, at the same hyperparameters.
+
+        Layers that find the hyperparameters find them again, in all the rows.
 
         Args:
           spec: for all the rows, which may now be censored, or need neighbours.
@@ -161,7 +179,8 @@ class PlainModel(TableModel):
         )
         rows = standard.rows_of(table, self.units, spec.target)
         longer = dataclasses.replace(self, spec=spec, table=table, rows=rows)._settled()
-        vars(longer)["solver"] = longer._read(self.solver)
+        if not spec.method.fits:
+            vars(longer)["solver"] = longer._read(self.solver)
         return longer
 
     def twin(self) -> Self:
@@ -275,7 +294,7 @@ class PlainModel(TableModel):
         folds = KFold(min(_FOLDS, n), shuffle=True, random_state=0)
         for train, test in folds.split(self.table.y):
             held = self.table.take(np.sort(rng.permutation(test)[:_HELD]))
-            others = dataclasses.replace(self, rows=self.rows.take(train))
+            others = dataclasses.replace(self, rows=self.rows.take(train))._found()
             found = others.predict(held.x, **held.query_columns)  # type: ignore[arg-type]
             parts.append(found.summary().assign(observed=held.y))
         return pd.concat(parts), "each fifth held out in turn"
@@ -325,6 +344,14 @@ class PlainModel(TableModel):
             *self._in_units(f._replace(variance=f.variance + self._added()))[:2]
         )
 
+    def _rounds(self) -> int | None:
+        """How many rounds the layers took to find the hyperparameters, if they did."""
+        if not (method := self.spec.method).fits:
+            return None
+        steps = self.solver.solver.posterior.cache.steps  # type: ignore[attr-defined]
+        given = method.model.architecture.depth if method.model else method.depth
+        return given or int(steps)
+
     def transformer(self, name: str) -> tuple[Transformer, Context]:
         """The weights that `posterior` runs and the rows that they read, on the host.
 
@@ -341,6 +368,9 @@ class PlainModel(TableModel):
         with jax.core.eval_context():  # The first use may be inside a user's `jit`.
             own = self._at_one_depth(name).solver
             gp, weights = own.job.gp, own.weights(own.depth)
+            if rounds := self._rounds():  # At a fixed depth, `trace` can follow them.
+                fixed = dataclasses.replace(own.method, depth=rounds)
+                weights = fixed.weights(own.job, rounds)
             rows = dataclasses.replace(own.rows, y=own.method.gain(gp) * own.rows.y)
             with sharding.float64_on_host():
                 return jax.device_get((weights, error_bars.scaled(gp, rows)[0]))
@@ -430,8 +460,9 @@ class PlainModel(TableModel):
                 f"by {mean['median']:.2g} sd (95% under {mean.q95:.2g}) and the sd by "
                 f"{sd['median']:.1%} (95% under {sd.q95:.1%})"
             )
+        verb = "converged" if has_converged else "did not converge"
         if self.spec.method.approximates:
-            lines.append(
-                f"the sites {'converged' if has_converged else 'did not converge'}"
-            )
+            lines.append(f"the sites {verb}")
+        if rounds := self._rounds():
+            lines.append(f"the fit, which ran in the layers, {verb} in {rounds} rounds")
         return lines

@@ -187,6 +187,11 @@ class TableSolver:
             not self.method.is_exact,
             f"the covariance is singular in {self.job.dtype}; give a larger noise",
         )
+        if self.method.fits:
+            raise DivergenceError(
+                "the layers' fit left the finite numbers; use precision=float64, or "
+                "look for a wild cell"
+            )
         if self.method.approximates:
             raise DivergenceError(
                 "the sites left the finite numbers; use precision=float64, give a "
@@ -232,7 +237,7 @@ class TableSolver:
         self, solver: Solver, queries: NDArray, advance: runner.Advance, joint: bool
     ) -> Solution:
         job, method = self.job, self.method
-        is_cached = method.is_audited or method.approximates
+        is_cached = method.is_audited or method.approximates or method.fits
         found = runner.run(
             functools.partial(solve_chunk, job.mesh, joint, solver),
             (queries,),

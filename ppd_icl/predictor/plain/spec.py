@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ppd_icl import kernels
 from ppd_icl.errors import require
 from ppd_icl.kernels import formula
 from ppd_icl.likelihoods import survey
@@ -102,6 +103,8 @@ class PlainSpec(Spec):
 
     def __post_init__(self) -> None:
         given, target, method = self.given, self.target, self.method
+        if method.fits:
+            self._check_in_context()
         require(
             not (self.neighbors and given.grid),
             "the mixture does not work with neighbors, which over "
@@ -129,6 +132,26 @@ class PlainSpec(Spec):
             "expectation_propagation; leave it out, and the mean is fitted",
         )
 
+    def _check_in_context(self) -> None:
+        """Refuses what layers that find the hyperparameters cannot honour."""
+        given, words = self.given, self.method.words
+        lacking = {
+            f"a given {name}": getattr(given, name) is not None
+            for name in ("lengthscale", "amplitude", "noise")
+        }
+        lacking |= {
+            "neighbors": bool(self.neighbors),
+            "lonlat": given.lonlat,
+            "anisotropy=none": given.anisotropy == "none",
+            "this kernel": not kernels.traits(given.terms[0][0].kernel).slope,
+        }
+        require(
+            not (other := _first(lacking)),
+            f"{other} does not work with {words}, whose layers find the amplitude, the "
+            "noise and each feature's lengthscale for rbf, matern32 or matern52; leave "
+            "one of them out",
+        )
+
     @property
     def method(self) -> Method:
         """The method to try first."""
@@ -137,13 +160,12 @@ class PlainSpec(Spec):
     @property
     def certifies(self) -> bool:
         """Whether answers can be bounded against the exact GP on all the rows."""
-        return not (self.method.approximates or self.neighbors)
+        return not (self.method.approximates or self.method.fits or self.neighbors)
 
     def check_columns(self, columns: dict[str, NDArray]) -> None:
         require(
             self.method.takes_bars or "noise_sd" not in columns,
-            "a network reads no error bars; leave them out, or leave the checkpoint "
-            "out",
+            f"{self.method.words} reads no error bars; leave one of them out",
         )
         super().check_columns(columns)
 
@@ -167,12 +189,17 @@ class PlainSpec(Spec):
         """Refuses labels, and columns beside them, that this model cannot take."""
         target, y = self.target, table.y
         self.check_columns(table.columns)
+        require(
+            not self.method.fits or len(y) <= limits.MAX_IN_CONTEXT_ROWS,
+            f"{self.method.words} takes at most {limits.MAX_IN_CONTEXT_ROWS:,} rows, "
+            f"and the data have {len(y):,}; take a random sample, or leave it out",
+        )
         lacking = {
             "this likelihood, or censored labels": not target.has_closed_form,
             "expectation_propagation": self.method.approximates,
             "the mixture": self.given.grid,
             "bins": target.bins,
-            "a network": not self.method.takes_several,
+            self.method.words: not self.method.takes_several,
             "error bars under the log transform": "noise_sd" in table.columns
             and target.log,
         }

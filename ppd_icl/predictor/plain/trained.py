@@ -16,7 +16,7 @@ from ppd_icl.kernels import GP
 from ppd_icl.likelihoods.record import Likelihood
 from ppd_icl.likelihoods.supports import SUPPORTS
 from ppd_icl.models.model import Model
-from ppd_icl.predictor.plain.methods import Job, Method
+from ppd_icl.predictor.plain.methods import InContext, Job, Method
 from ppd_icl.solvers import network, refereed
 from ppd_icl.solvers.solver import Condition
 from ppd_icl.tasks import Context
@@ -106,8 +106,8 @@ class TrainedNetwork(Trained):
 
     scaling: network.Scaling | None = None
 
-    name = "network"
-    no_weights = "a network", "use the checkpoint's `params`"
+    name, words = "network", "a network"
+    no_weights = words, "use the checkpoint's `params`"
     takes_several = takes_bars = False
 
     def room(self, n: int, is_growing: bool) -> tuple[int, float]:
@@ -129,7 +129,7 @@ class TrainedNetwork(Trained):
         return job.place(Partial(network.condition, *given))
 
 
-def method_of(model: Model, latent: bool) -> Trained:
+def method_of(model: Model, latent: bool) -> Method:
     """The method that runs a trained model, if that can take a table at all."""
     family, tasks = model.architecture.family, model.architecture.tasks
     require(
@@ -147,5 +147,7 @@ def method_of(model: Model, latent: bool) -> Trained:
         family.construction or not latent,
         "a network describes only labels, with their noise; leave latent out",
     )
+    if family.construction and family.construction.fits:
+        return InContext(family.construction, model=model)
     kind = Trained if family.construction else TrainedNetwork
     return kind(Construction.of(constructions.conjugate_gradient), model=model)
