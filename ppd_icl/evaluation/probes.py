@@ -8,6 +8,7 @@ from typing import Any
 
 import einops
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
@@ -19,6 +20,7 @@ from sklearn.preprocessing import StandardScaler
 from ppd_icl import constructions
 from ppd_icl.errors import require
 from ppd_icl.evaluation import scores
+from ppd_icl.kernels import GP
 from ppd_icl.models import model as models
 from ppd_icl.support import naming, sharding
 from ppd_icl.tasks import Task
@@ -80,6 +82,13 @@ def iterates(
     return found | {f"{name} update {t}": new - old for t, (old, new) in pairs}
 
 
+def hyperparameters(gp: GP) -> dict[str, Array]:
+    """A GP's values as targets. 1/ℓ is near 0 for any feature that is irrelevant."""
+    scales = enumerate(jnp.moveaxis(gp.scales, -1, 0))
+    found = {f"1/lengthscale {k}": scale for k, scale in scales}
+    return found | {"log noise": jnp.log(gp.noise)}
+
+
 @jax.jit(static_argnames=("steps", "targets"))
 def _observe(
     model: models.Model, batch: Task, steps: int, targets: tuple[tuple[str, Any], ...]
@@ -93,6 +102,9 @@ def _observe(
                 "exact mean": task.truth.mean,
                 "exact variance": task.truth.variance,
             }
+        if task.gp and not model.architecture.tasks.has_one_gp():
+            drawn = hyperparameters(task.gp).items()
+            found |= {k: jnp.full_like(task.targets, value) for k, value in drawn}
         for name, target in targets:
             found |= iterates(model, task, steps, name, target)
         family = model.architecture.family
@@ -132,7 +144,8 @@ def probe(
       seed: of the tasks.
       targets: a construction, by name or as a function; a list of them; or a dictionary
         that labels them. By default Richardson's and conjugate gradient's. The exact
-        moments are always targets too, or the label where there are none.
+        moments are always targets too, or the label where there are none. So are a
+        task's own 1/ℓ and log σ, if the prior draws them.
 
     Returns:
       The columns `layer`, `target` and `r2`; layer 0 is the embedding.

@@ -216,3 +216,13 @@ def test_training_moves_its_prior_and_its_steps_and_the_file_keeps_them(tmp_path
             for m in (model, ppd_icl.load_model(tmp_path / "m.json"))
         )
         chex.assert_trees_all_close(*answers)
+
+
+@pytest.mark.slow
+def test_a_probe_finds_each_tasks_hyperparameters_once_the_query_has_read_them():
+    settings = {"prior": "ard", "d": 2, "depth": 6, "parameterization": "fixed"}
+    model = ppd_icl.untrained(configure(construction="empirical_bayes", **settings))
+    table = ppd_icl.probe(model, 64, contexts=256, queries=1, targets={})
+    r2 = table.pivot(index="layer", columns="target", values="r2")
+    drawn = r2[["1/lengthscale 0", "1/lengthscale 1", "log noise"]]
+    assert drawn.iloc[0].max() < 0.05 and drawn.iloc[-1].min() > 0.5
