@@ -1,4 +1,8 @@
-"""Figures 1 and 15: a trained model, the untrained default and the exact GP on maps."""
+"""Figures 1 and 15: three transformers and the exact GP, on maps.
+
+The first is trained for its map, and the second is written for its map's fitted GP. The
+third finds that GP in its layers, and has the same weights for both maps.
+"""
 
 import warnings
 from pathlib import Path
@@ -59,9 +63,11 @@ def _estimators(own: jobs.Sweep, data: Table, output: Path) -> dict[str, PPDRegr
     model = jobs.trained(own.name, own.config, output)
     untrained = PPDRegressor(bins=256).fit(*data)
     trained = PPDRegressor(bins=256, checkpoint=model).fit(*data)
+    in_layers = PPDRegressor(bins=256, construction="empirical_bayes", depth=16)
     return {
         "trained": trained,
         "untrained": untrained,
+        "fit in the layers": in_layers.fit(*data),
         "exact GP": untrained.exact_twin(),
     }
 
@@ -109,7 +115,7 @@ def sacramento(
         figure, gaps = _maps(estimators, data, demo.sacramento_grid())
         tables = {
             k: validation.cross_validate(clone(estimators[k]), *data, folds).scores
-            for k in ("trained", "untrained")
+            for k in ("trained", "untrained", "fit in the layers")
         }
     scores = {name: table.loc["transformer"] for name, table in tables.items()}
     scores["exact GP"] = tables["untrained"].loc["exact"]
