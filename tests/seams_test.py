@@ -114,10 +114,13 @@ def test_a_false_declaration_is_refused(build):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the intervals are likely too narrow")
 @pytest.mark.parametrize("name", CONSTRUCTIONS)
 def test_a_function_and_its_name_behave_alike(name):
+    # Layers that find the hyperparameters take none, and have too few rows here.
+    found = ("lengthscale", "amplitude", "noise") * ppd_icl.constructions.get(name).fits
     by_name, by_function = (
-        fit(construction=c).predict_distribution(QUERIES)
+        fit(construction=c, **dict.fromkeys(found)).predict_distribution(QUERIES)
         for c in (name, CONSTRUCTIONS[name])
     )
     chex.assert_trees_all_equal(vars(by_name), vars(by_function))

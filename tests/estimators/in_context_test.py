@@ -113,8 +113,9 @@ def test_other_options_give_the_answers_of_their_closed_form(arguments):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*did not converge")
-def test_trained_rounds_take_a_table_of_another_width_with_no_fit():
-    model = PPDRegressor(checkpoint="ard-d8-R16").fit(X, Y)
+def test_trained_rounds_take_a_table_of_another_width_with_no_fit(tmp_path):
+    PPDRegressor(checkpoint="ard-d8-R16").fit(X, Y).save(tmp_path / "m.json")
+    model = PPDRegressor.load(tmp_path / "m.json")
     assert_it_is_the_gp_that_it_reports(model)
     assert 3 < model.noise_ < 5
 

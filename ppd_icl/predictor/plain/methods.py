@@ -41,7 +41,7 @@ _Tree = TypeVar("_Tree")
 # Sites that have not settled by this depth are reported.
 _DEEPEST_SWEEP = 412
 
-# So is a fit in the layers that has not converged in this many rounds.
+# A fit in the layers that has not converged in this many rounds is reported.
 _MOST_ROUNDS = 64
 
 # Appending more than this share of the rows is slower than factorising again.

@@ -205,7 +205,7 @@ class PlainModel(TableModel):
 
     def _read(self, earlier: TableSolver | None) -> TableSolver:
         spec, gp = self.spec, self.gps[0]
-        if not spec.method.approximates:
+        if not (spec.method.approximates or spec.method.fits):
             sd = np.max(self.units.y_scales) * np.hypot(gp.amplitude, gp.noise)
             share = answers.share_of_tolerance(sd, spec.target, len(self.gps) > 1)
             spec = dataclasses.replace(spec, tolerance=share * spec.tolerance)
