@@ -18,8 +18,8 @@ class ReproduceFlags(cli.Flags):
     figure: list[str] = cli.flag(
         "all",
         "Any of 1 to 15, tables, softmax and ablation, or all of those; any of demo, "
-        "bands, depth, relu_head, likelihoods, neighbors, mixture, shallow, discovery "
-        "and stock, or studies for those.",
+        "bands, depth, relu_head, likelihoods, neighbors, mixture, in_context, "
+        "real_tables, shallow, discovery and stock, or studies for those.",
     )
     preset: str = cli.flag(
         "quick", "quick, standard, or paper for the published protocol on accelerators."

@@ -19,9 +19,11 @@ from ppd_icl.experiments import (
     demo,
     depth,
     figures,
+    in_context,
     jobs,
     likelihoods,
     neighbors,
+    real_tables,
     relu_head,
     spatial,
     stock,
@@ -167,6 +169,35 @@ def _stock(work: Work) -> list:
     ]
 
 
+def _in_context(work: Work) -> list:
+    sweeps, is_quick = list(work.sweeps), work.preset.is_quick
+    sizes = {32: 4} if is_quick else {n: min(512, 2**15 // n) for n in in_context.SIZES}
+    runs = itertools.product(in_context.runs(sweeps), sizes.items())
+    table = in_context.summary(
+        pd.concat(
+            [work.table(in_context.scored, *run, work.output, *n) for run, n in runs],
+            ignore_index=True,
+        )
+    )
+    probed = work.table(in_context.probed, sweeps, work.output, 8 if is_quick else 2048)
+    return [
+        (work.name, table, in_context.draw(table)),
+        ("in_context_probes", probed, in_context.draw_probes(probed)),
+    ]
+
+
+def _real_tables_sweeps(work: Work) -> list[jobs.Sweep]:
+    real_tables.require_installed()  # Before any other figure's training.
+    return []
+
+
+def _real_tables(work: Work) -> list:
+    count = 2 if work.preset.is_quick else None
+    names, rounds = real_tables.TABLES[:count], (0, 4, 8, 16, 32)[:count]
+    table = pd.concat(work.table(real_tables.compared, name, rounds) for name in names)
+    return [(work.name, table, real_tables.draw(table))]
+
+
 def _probes(work: Work) -> Any:
     table = work.table(studies.probe_table, work.sweeps, work.output)
     return "discovery_probes", table, studies.probe_maps(table)
@@ -222,6 +253,8 @@ STUDIES = {
     "neighbors": Figures(lambda work: [], _neighbors),
     "stock": Figures(lambda work: [], _stock),
     "mixture": _curves(catalog.mixture, ["binned_tv", *_COVERAGE], studies.mixture),
+    "in_context": Figures(lambda work: in_context.sweeps(work.preset), _in_context),
+    "real_tables": Figures(_real_tables_sweeps, _real_tables),
     "shallow": _curves(catalog.shallow, [_TV, "coverage_90"], studies.shallow),
     "discovery": _curves(
         catalog.discovery, [_TV, "coverage_90"], studies.discovery, _probes

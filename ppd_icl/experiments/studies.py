@@ -36,7 +36,7 @@ def mixture(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def _log_axis(ax: Any, ticks: Sequence[int]) -> None:
+def log_axis(ax: Any, ticks: Sequence[int]) -> None:
     ax.set_xscale("log")
     ax.set_xticks(ticks, map(str, ticks))
     ax.set_xticks([], minor=True)
@@ -62,7 +62,7 @@ def _against_cost(ax: Any, ours: pd.DataFrame, theirs: pd.DataFrame) -> None:
             label=f"{name}, untrained" if untrained else name,
         )
     ax.plot(_cost(theirs.assign(model=catalog.NORMALISED)), theirs.published, "k:x")
-    _log_axis(ax, (8, 16, 32))
+    log_axis(ax, (8, 16, 32))
     ax.set_xlabel("multiply-adds a query / n²")
 
 
@@ -81,7 +81,7 @@ def shallow(table: pd.DataFrame) -> Figure:
         middle.margins(y=0.4)
         top.set_title(f"d = {d}")
         for ax in (top, middle):
-            _log_axis(ax, (64, 128, 256, 512, 1024, 2048))
+            log_axis(ax, (64, 128, 256, 512, 1024, 2048))
             ax.set_xlabel("n")
         _against_cost(
             bottom,
@@ -137,7 +137,7 @@ def discovery(table: pd.DataFrame) -> Figure:
         ):
             curve(ax, rows, f"C{index}", str(name))
         ax.set(xlabel="n at evaluation", ylabel=LABELS[metric])
-        _log_axis(ax, (16, 32, 64, 128, 256, 512))
+        log_axis(ax, (16, 32, 64, 128, 256, 512))
     legend(figure, published=False)
     return figure
 

@@ -9,7 +9,15 @@ from support import ROOT
 
 import ppd_icl
 from ppd_icl import datasets
-from ppd_icl.experiments import bands, catalog, comparison, jobs, reproduce
+from ppd_icl.experiments import (
+    bands,
+    catalog,
+    comparison,
+    in_context,
+    jobs,
+    real_tables,
+    reproduce,
+)
 from ppd_icl.training import config as configs
 from ppd_icl.training import fingerprints
 
@@ -142,6 +150,38 @@ def test_a_shipped_calibrated_model_beats_the_published_ones_and_covers(
     )
     assert len(rows) == 2
     np.testing.assert_allclose(found[rows.metric], rows.value, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ard-d8-pfn", "ard-d8-R4"])
+def test_the_shipped_rounds_and_pfn_give_the_committed_scores(name, monkeypatch):
+    sweep = next(s for s in in_context.sweeps(STANDARD) if s.name == name)
+    model, flatten = ppd_icl.load_model(name), configs.flatten_architecture
+    assert flatten(model.architecture) == flatten(sweep.config.architecture)
+    monkeypatch.setattr(jobs, "trained", lambda *_: model)
+    found = in_context.scored(sweep.label, sweep, None, 32, 512)
+    committed = found[:1][["model", "rounds", "n"]].merge(results("in_context"))
+    np.testing.assert_allclose(found.log_score.mean(), committed.log_score, atol=3e-3)
+
+
+@pytest.mark.slow
+def test_written_rounds_score_as_the_fitted_gp_does_and_their_products_are_counted():
+    sweep = in_context.sweeps(STANDARD)[-1]
+    tasks = [
+        in_context.scored(k, sweep, None, 128, 256) for k in ("fitted GP", "written")
+    ]
+    [_, ours] = in_context.summary(pd.concat(tasks, ignore_index=True)).itertuples()
+    assert ours.rounds == 16 and abs(ours.value) < 0.02
+    # A round has 11 steps of three products and three more, and the last solve has 12.
+    assert 1 < ours.multiply_adds / (17 * 36 * 128**3) < 1.1
+
+
+@pytest.mark.long
+@pytest.mark.slow
+def test_one_set_of_weights_is_near_the_converged_fit_on_thirty_real_tables():
+    table = pd.concat(real_tables.compared(name, (16,)) for name in real_tables.TABLES)
+    assert len(table) == 30 and table.tv.median() <= 0.01
+    assert (table.loss.abs() <= 0.05).mean() >= 0.9
 
 
 def test_the_scoreboard_counts_the_gaps_to_the_published_values():
