@@ -95,9 +95,10 @@ def _converged(rows: Context) -> tuple[GP, float]:
 
 
 def _total_variation(p: Normal, q: Normal) -> float:
-    y = p.mean + p.sd * np.linspace(-7, 7, 1401)[:, None]
-    excess = stats.norm.pdf(y, p.mean, p.sd) - stats.norm.pdf(y, q.mean, q.sd)
-    return np.mean(np.maximum(excess, 0).sum(0) * p.sd / 100)
+    sd = np.sqrt(p.variance)
+    y = p.mean + sd * np.linspace(-7, 7, 1401)[:, None]
+    excess = stats.norm.pdf(y, p.mean, sd) - stats.norm.pdf(y, q.mean, q.sd)
+    return np.mean(np.maximum(excess, 0).sum(0) * sd / 100)
 
 
 def compared(name: str, rounds: tuple[int, ...]) -> pd.DataFrame:
