@@ -67,7 +67,7 @@ _NARROW += ["s_1", "g_1", "caution", "unsettled", "mean", "variance", "noise_var
 
 
 def _formula(*writes: str) -> Callable[[Callable], Any]:
-    """A decorator that makes a sublayer's function from one of named channels.
+    """A decorator that turns a formula on named channels into a `FeedForward`'s.
 
     The decorated function takes `params` and then one token's channels, by their names.
     It returns the values that the channels `writes` are to have.
@@ -106,7 +106,7 @@ def _layer(
 
 @_formula("centre", "theta", "precision", "unsettled")
 def _prior(params: dict[str, Array], feature: Array) -> tuple:
-    """θ starts at the centre of its prior."""
+    """The centre and the precision of θ's prior. θ starts at that centre."""
     d = len(feature)
     roles = np.array([0] * d + [1, 2])
     centre = params["shift"][roles] + params["growth"] * np.log(d) * (roles == 0)
@@ -153,8 +153,8 @@ def _with_prior(
 ) -> tuple:  # fmt: skip
     """The objective's gradient, and this token's term of F's diagonal.
 
-    The logarithms add a curvature of the order of |g|, which F leaves out. With it no
-    step is much over 1, and σ does not swing about where the floor makes F vanish.
+    Since θ holds logarithms, the true curvature has a term of the order of |g| that F
+    lacks. Damping by |g| keeps steps near 1 or less, even where F vanishes.
     """
     gradient = sum + precision * (theta - centre)
     return gradient, precision + abs(sum), v * inverse_v / 2

@@ -83,7 +83,7 @@ def iterates(
 
 
 def hyperparameters(gp: GP) -> dict[str, Array]:
-    """A GP's values as targets. 1/ℓ is near 0 for any feature that is irrelevant."""
+    """A GP's 1/ℓ and log σ, as a probe's targets. An irrelevant feature's 1/ℓ is 0."""
     scales = enumerate(jnp.moveaxis(gp.scales, -1, 0))
     found = {f"1/lengthscale {k}": scale for k, scale in scales}
     return found | {"log noise": jnp.log(gp.noise)}

@@ -20,7 +20,8 @@ from ppd_icl.transformer.layer import Channels, Groups, Patterns, Tokens
 # Queries that a self-stopping block works on at a time.
 SLOTS = 256
 
-# A gradient recomputes a step of more layers on the rows. Each would store n² numbers.
+# While the rows are read, a step with more layers than this is recomputed for the
+# gradient. Otherwise each of its layers would store several n × n matrices.
 LONG_STEP = 8
 
 # The channels that a block writes, on each group that it updates.

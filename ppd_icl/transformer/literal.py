@@ -70,7 +70,7 @@ def apply_layer(
 
 
 def _channels(weights: w.Transformer, z: Array, d: int) -> dict[str, Array]:
-    """Tokens [..., n + 1, D] as channels [..., n + 1], and then any places."""
+    """Tokens [..., n + 1, D] as channels [..., n + 1], or [..., n + 1, width]."""
     picks = dense.selectors(weights, d, z.shape[-2] - 1)
     parts = {name: z[..., pick.argmax(1)] for name, pick in picks.items()}
     return {k: a if k in weights.vectors else a[..., 0] for k, a in parts.items()}
