@@ -158,7 +158,12 @@ class Mixture:
             below = self.cdf(middle) < level
             return jnp.where(below, middle, low), jnp.where(below, high, middle)
 
-        return jax.lax.fori_loop(0, 64, halve, (ends.min(-1), ends.max(-1)))[1]
+        bracket = jax.lax.fori_loop(0, 64, halve, (ends.min(-1), ends.max(-1)))
+        # Bisection has no slope of its own. A Newton step of no length gives it one.
+        y = jax.lax.stop_gradient(bracket[1])
+        gap, density = self.cdf(y) - level, jnp.exp(self.log_density(y))
+        density = jax.lax.stop_gradient(jnp.where(density > 0, density, 1))
+        return y - (gap - jax.lax.stop_gradient(gap)) / density
 
     def crps(self, y: Array) -> Array:
         """The continuous ranked probability score, in y's units. Lower is better.

@@ -106,3 +106,20 @@ def test_metrics_match_numerical_integration(case):
     assert {name: float(found[name]) for name in expected} == pytest.approx(
         expected, rel=2e-3
     )
+
+
+@pytest.mark.parametrize("level", [0.05, 0.3, 0.9])
+def test_a_mixtures_quantile_has_the_slopes_of_scipys(level):
+    def ours(p):
+        parts = Normal(p[1:3], p[3:] ** 2)
+        return Mixture(jax.numpy.array([p[0], 1 - p[0]]), parts).quantile(level)
+
+    def theirs(p):
+        parts = [stats.Normal(mu=p[1 + i], sigma=p[3 + i]) for i in range(2)]
+        return stats.Mixture(parts, weights=[p[0], 1 - p[0]]).icdf(level)
+
+    p = np.array([0.3, -1, 1.5, 0.5, 1])
+    slopes = [(theirs(p + h) - theirs(p - h)) / 2e-5 for h in 1e-5 * np.eye(5)]
+    np.testing.assert_allclose(jax.grad(ours)(p), slopes, rtol=1e-4, atol=1e-6)
+    ends = CASES["mixture"][0].quantile
+    assert (ends(0.0), ends(1.0)) == (-np.inf, np.inf)
