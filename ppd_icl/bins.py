@@ -1,5 +1,6 @@
 """A distribution with a constant density on each bin. Leading axes are batch axes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -9,6 +10,7 @@ from flax import struct
 from jax import Array
 
 from ppd_icl.distributions import Mixture, Normal
+from ppd_icl.histogram import Histogram
 
 
 def equal_edges(low: Array | float, high: Array | float, bins: int) -> Array:
@@ -76,19 +78,12 @@ class Binned:
         batch = self.log_probabilities.shape[:-1]
         return jnp.broadcast_to(y, jnp.broadcast_shapes(jnp.shape(y), batch))
 
-    def _for_each(self, y: Array | float) -> tuple["Binned", Array]:
-        """This distribution and y, broadcast to one batch shape."""
-        y = self._batched(y)
-        log_p = jnp.broadcast_to(
-            self.log_probabilities, (*y.shape, len(self.edges) - 1)
-        )
-        return Binned(self.edges, log_p), y
-
-    def _split(self, y: Array | float) -> tuple[Array, Array]:
-        """The probabilities, and how much of each bin lies at or below y."""
-        each, y = self._for_each(y)
-        offset = y[..., None] - each._edges[..., :-1]
-        return each.probabilities, jnp.clip(offset / each._widths, 0, 1)
+    def _as_histogram(self, method: Callable, y: Array | float) -> Array:
+        """A method of `Histogram`, on one row of bins for each value of y."""
+        y, count = self._batched(y), len(self.edges) - 1
+        p = jnp.broadcast_to(self.probabilities, (*y.shape, count)).reshape(-1, count)
+        rows = Histogram(self.edges[None], p, jnp.zeros(len(p), p.dtype))
+        return method(rows, y.ravel()).reshape(y.shape)
 
     def log_probability(self, y: Array | float) -> Array:
         """Of the bin that holds y; the end bins take what lies beyond them."""
@@ -112,8 +107,7 @@ class Binned:
         Args:
           y: values in the labels' units: one, or one for each distribution.
         """
-        p, share = self._split(y)
-        return jnp.sum(p * share, -1)
+        return self._as_histogram(Histogram.cdf, y)
 
     def survival(self, y: Array | float) -> Array:
         """P(Y > y), which keeps its digits in the upper tail.
@@ -121,8 +115,7 @@ class Binned:
         Args:
           y: values in the labels' units: one, or one for each distribution.
         """
-        p, share = self._split(y)
-        return jnp.sum(p * (1 - share), -1)
+        return self._as_histogram(Histogram.survival, y)
 
     def quantile(self, level: Array | float) -> Array:
         """The least y with P(Y ≤ y) ≥ level.
@@ -130,15 +123,7 @@ class Binned:
         Args:
           level: a probability from 0 to 1, or one for each distribution.
         """
-        each, level = self._for_each(level)
-        p = each.probabilities
-        upper = jnp.cumsum(p, -1)
-        # The sum may round to just under 1, and level 1 must still find a bin.
-        level *= upper[..., -1]
-        index = jnp.argmax((upper >= level[..., None]) & (p > 0), -1)
-        short = (_take(upper, index) - level) / _take(p, index)
-        width = jnp.diff(self.edges)[index]
-        return self.edges[index + 1] - jnp.minimum(short, 1) * width
+        return self._as_histogram(Histogram.quantile, level)
 
     def sample(self, key: Array, count: int) -> Array:
         """Independent draws, [count, ...].
@@ -159,19 +144,7 @@ class Binned:
         Args:
           y: values in the labels' units: one, or one for each distribution.
         """
-        each, y = self._for_each(y)
-        p, share = each._split(y)
-        right = jnp.cumsum(p, -1)
-        left = right - p
-        split = left + share * p
-
-        def mean_square(a: Array, b: Array) -> Array:
-            return (a * a + a * b + b * b) / 3
-
-        below = share * mean_square(left, split)
-        above = (1 - share) * mean_square(1 - split, 1 - right)
-        beyond = jnp.abs(y - jnp.clip(y, self.edges[0], self.edges[-1]))
-        return jnp.sum(each._widths * (below + above), -1) + beyond
+        return self._as_histogram(Histogram.crps, y)
 
 
 def mass_outside(distribution: Any, edges: Array) -> Array:

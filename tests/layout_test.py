@@ -16,7 +16,9 @@ from ppd_icl.models import families
 # A part imports from itself and from earlier lines only.
 LEVELS = [
     "errors distributions",
-    "support bins bounds",
+    "support",
+    "histogram",
+    "bins bounds",
     "kernels likelihoods",
     "tasks",
     "gp transformer tables",

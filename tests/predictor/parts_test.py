@@ -10,9 +10,9 @@ from scipy import integrate, optimize, stats
 from ppd_icl.fit import hamiltonian
 from ppd_icl.fit.objectives import Local, Objective
 from ppd_icl.fit.space import Range, Space
+from ppd_icl.histogram import Histogram
 from ppd_icl.predictor.adaptive import copies, labels, stacking
 from ppd_icl.predictor.adaptive.encoder import RANKS, TAMED, VALUES, Encoder
-from ppd_icl.predictor.adaptive.histogram import Histogram
 from ppd_icl.predictor.adaptive.warp import Warp, bend_ends
 from ppd_icl.tables.missing import Filler
 

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ppd_icl.histogram import Histogram
 from ppd_icl.predictor import runner
 from ppd_icl.predictor.adaptive import classes, findings
 from ppd_icl.predictor.adaptive.candidates import Parts
 from ppd_icl.predictor.adaptive.classes import ClassEnsemble, ClassParams
 from ppd_icl.predictor.adaptive.encoder import Rows
-from ppd_icl.predictor.adaptive.histogram import Histogram
 from ppd_icl.predictor.adaptive.model import AdaptiveModel
 from ppd_icl.predictor.adaptive.settings import LOGISTIC
 from ppd_icl.predictor.predictive import class_summary

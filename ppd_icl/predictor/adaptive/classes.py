@@ -5,12 +5,12 @@ from flax import struct
 from numpy.typing import NDArray
 from scipy import optimize, special
 
+from ppd_icl.histogram import Histogram
 from ppd_icl.predictor import runner
 from ppd_icl.predictor.adaptive import blocks, candidates, members, odds, priors, shifts
 from ppd_icl.predictor.adaptive.candidates import Candidate, Parts
 from ppd_icl.predictor.adaptive.encoder import Queries, Rows
 from ppd_icl.predictor.adaptive.evidence import Problem
-from ppd_icl.predictor.adaptive.histogram import Histogram
 from ppd_icl.predictor.adaptive.members import TARGETS, Labelled, Member, Moments
 from ppd_icl.predictor.adaptive.settings import KINDS, LOGISTIC, Setting
 from ppd_icl.predictor.adaptive.shifts import Shifts

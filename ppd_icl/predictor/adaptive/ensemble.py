@@ -5,10 +5,10 @@ import numpy as np
 from flax import struct
 from numpy.typing import NDArray
 
+from ppd_icl.histogram import Histogram
 from ppd_icl.predictor.adaptive import members, merge, shifts, spread
 from ppd_icl.predictor.adaptive.encoder import Queries, Rows
 from ppd_icl.predictor.adaptive.heads import Heads, Summary
-from ppd_icl.predictor.adaptive.histogram import Histogram
 from ppd_icl.predictor.adaptive.labels import COARSE_BINS, Scale
 from ppd_icl.predictor.adaptive.members import Labelled, Member, Moments
 from ppd_icl.predictor.adaptive.merge import Limits, Placed

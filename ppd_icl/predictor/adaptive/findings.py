@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 
+from ppd_icl.histogram import Histogram
 from ppd_icl.predictor.adaptive.candidates import FOLDS
 from ppd_icl.predictor.adaptive.classes import ClassParams
 from ppd_icl.predictor.adaptive.encoder import Encoder, Rows
 from ppd_icl.predictor.adaptive.ensemble import Ensemble, Params
-from ppd_icl.predictor.adaptive.histogram import Histogram
 from ppd_icl.predictor.adaptive.settings import LOGISTIC, NAMES, UNGROUPED
 from ppd_icl.tables.table import Table
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from flax import struct
 
+from ppd_icl.histogram import Histogram
 from ppd_icl.predictor.adaptive import heads
-from ppd_icl.predictor.adaptive.histogram import Histogram
 from ppd_icl.predictor.adaptive.labels import BINS, Scale
 from ppd_icl.predictor.adaptive.warp import Warp
 from ppd_icl.support.arrays import Array, namespace

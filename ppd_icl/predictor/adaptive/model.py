@@ -17,6 +17,7 @@ from ppd_icl.distributions import Normal
 from ppd_icl.errors import require
 from ppd_icl.fit import maximize
 from ppd_icl.gp.neighbors import Search
+from ppd_icl.histogram import Histogram
 from ppd_icl.predictor import diagnostics, explanation, runner
 from ppd_icl.predictor.adaptive import attention, blocks, ensemble, findings, seasons
 from ppd_icl.predictor.adaptive.candidates import Parts
@@ -29,7 +30,6 @@ from ppd_icl.predictor.adaptive.encoder import (
 )
 from ppd_icl.predictor.adaptive.ensemble import Ensemble, Params
 from ppd_icl.predictor.adaptive.fit import fit
-from ppd_icl.predictor.adaptive.histogram import Histogram
 from ppd_icl.predictor.adaptive.seasons import Season
 from ppd_icl.predictor.explanation import Explanation
 from ppd_icl.predictor.model import NEIGHBORS, Spec, TableModel

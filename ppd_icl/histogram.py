@@ -1,4 +1,4 @@
-"""The model's answer: each query's own bins, which may be points or whole numbers."""
+"""A distribution on each query's own bins, which may be points or whole numbers."""
 
 from flax import struct
 
