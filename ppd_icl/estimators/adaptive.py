@@ -22,6 +22,7 @@ from ppd_icl.predictor.explanation import Explanation
 from ppd_icl.predictor.model import TablePosterior, Target
 from ppd_icl.predictor.predictive import Predictive
 from ppd_icl.support import limits
+from ppd_icl.support.arrays import named
 from ppd_icl.tables.table import Table
 
 
@@ -66,7 +67,7 @@ class Adaptive(OneModel[AdaptiveModel]):
             "seed": model.seed,
             "seasons": model.seasons,
             "neighbors": model.params.neighbors,
-            "fitted": storage.pack(**archive.named(model.params)),
+            "fitted": storage.pack(**named(model.params)),
         }
 
     def _restore(self, table: Table, entries: storage.Entries) -> None:

@@ -63,7 +63,6 @@ def draw(
     contexts: int = 128,
     queries: int = 32,
     seed: int = 0,
-    purpose: int = priors.EVALUATION,
     pad: bool = True,
 ) -> Task:
     """A batch of tasks that no training run sees, whatever its seed.
@@ -80,7 +79,7 @@ def draw(
     sizes = np.linspace(low, high, contexts).round().astype(np.int32)
 
     def drawn(mesh: Mesh) -> Task:
-        key = jax.random.fold_in(priors.stream(seed, purpose), high)
+        key = jax.random.fold_in(priors.stream(seed, priors.EVALUATION), high)
         keys = jax.random.split(key, contexts)
         if low == high and (tasks.simulator or not pad):
             return _draw(tasks, high, queries, mesh, keys, None)
@@ -97,9 +96,7 @@ def draw(
         )
     with sharding.float64_on_host():
         batch = jax.device_get(drawn(sharding.host()))
-    return jax.tree.map(
-        lambda a: a.astype(jax.dtypes.canonicalize_dtype(a.dtype)), batch
-    )
+    return sharding.cast(batch, jnp.result_type(float))
 
 
 @jax.jit
@@ -147,10 +144,7 @@ def with_oracle(
     )
     oracle.require_installed()
     found = []
-    gp, edges, precise = jax.tree.map(
-        lambda a: np.asarray(a, None if a.dtype == bool else float),
-        (tasks.typical_gp(), model.edges, batch),
-    )
+    gp, edges, precise = sharding.cast((tasks.typical_gp(), model.edges, batch), float)
     with sharding.float64_on_host():
         for i in range(len(batch.targets)):
             task = jax.tree.map(lambda a, i=i: a[i], precise)

@@ -16,6 +16,7 @@ from ppd_icl.errors import require
 from ppd_icl.kernels import Kernel, matmul
 from ppd_icl.models.model import Model
 from ppd_icl.support import naming
+from ppd_icl.support.arrays import named
 from ppd_icl.tasks import Context
 from ppd_icl.transformer import checks, dense, literal
 from ppd_icl.transformer.finish import Finish
@@ -102,13 +103,6 @@ def _relu_head(model: Model, finish: Finish, width: int) -> tuple[list, dict[str
     ], ranges
 
 
-def _named(tree: Any) -> dict[str, NDArray]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): np.asarray(leaf)
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
-
-
 def export(model: Model, width: int = 1024) -> Exported:
     """All that the model computes with, so that it runs without this package.
 
@@ -143,24 +137,18 @@ def export(model: Model, width: int = 1024) -> Exported:
         head=head,
         logits=np.asarray(bins.midpoints(model.edges))[:, None] ** np.array([1, 2]),
     )
-    params = {name: a.astype(edges.dtype) for name, a in _named(parts).items()}
+    params = {name: np.asarray(a, edges.dtype) for name, a in named(parts).items()}
     facts = {
         "edges": edges,
         "kernel": naming.name_of(weights.kernel),
         "coordinates": names,
     }
-    facts |= ranges | {
-        f"layers.{i}.heads.{j}.{name}": getattr(each, name)
-        for i, layer in enumerate(parts.layers)
-        for j, each in enumerate(layer.heads)
-        for name in ("keys", "absolute", "root")
-    }
-    facts |= {
-        f"layers.{i}.heads.{j}.kernel": naming.name_of(each.kernel)
-        for i, layer in enumerate(parts.layers)
-        for j, each in enumerate(layer.heads)
-        if each.kernel
-    }
+    facts |= ranges
+    for i, layer in enumerate(parts.layers):
+        for j, each in enumerate(layer.heads):
+            own = {name: getattr(each, name) for name in ("keys", "absolute", "root")}
+            own |= {"kernel": naming.name_of(each.kernel)} if each.kernel else {}
+            facts |= {f"layers.{i}.heads.{j}.{k}": v for k, v in own.items()}
     shapes = tuple((name, a.shape) for name, a in params.items())
     module = PaperNetwork(jax.tree.structure(parts), shapes, weights.kernel)
     return Exported(params | {k: np.array(v) for k, v in facts.items()}, module, params)

@@ -29,3 +29,11 @@ def padded(array: Array, size: int, axis: int = 0, fill: float = 0) -> Array:
     more = [(0, 0)] * array.ndim
     more[axis] = 0, size - array.shape[axis]
     return namespace(array).pad(array, more, constant_values=fill)
+
+
+def named(tree: object) -> dict[str, Array]:
+    """A pytree's arrays under their paths, such as `members.round.values.noise`."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }

@@ -1,7 +1,6 @@
 """Features as people have them, to the numbers that a model computes with, and back."""
 
 import dataclasses
-import unicodedata
 from collections.abc import Collection
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +12,7 @@ from pandas.api import types
 
 from ppd_icl.errors import InputError, expect, require, warn
 from ppd_icl.tables import dates, globe, numbers, text
+from ppd_icl.tables.source import fold
 
 # A date with no time zone counts as UTC. `UNKNOWN` is for files from before kinds.
 NUMBER = "numbers"
@@ -170,11 +170,6 @@ def _levels_in(values: pd.Series, known: Collection[str] = ()) -> list[str]:
     return sorted(found if is_declared else found - text.gaps(found, known))
 
 
-def _look(level: str) -> str:
-    """The same for levels that a reader would take for one."""
-    return " ".join(unicodedata.normalize("NFKC", level).casefold().split()).rstrip(".")
-
-
 def _check_levels(name: Any, levels: list[str], rows: int) -> None:
     if len(levels) > 10 and text.is_free_text(len(levels), rows):
         warn(
@@ -184,7 +179,7 @@ def _check_levels(name: Any, levels: list[str], rows: int) -> None:
         return
     seen: dict[str, str] = {}
     for level in levels:
-        if (twin := seen.setdefault(_look(level), level)) != level:
+        if (twin := seen.setdefault(fold(level).rstrip("."), level)) != level:
             warn(
                 f"{name!r} has the categories {twin!r} and {level!r}, which are kept "
                 "apart; spell them alike if they are the same"

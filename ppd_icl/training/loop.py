@@ -17,6 +17,7 @@ from ppd_icl.models import model as models
 from ppd_icl.models import network
 from ppd_icl.models.model import Model
 from ppd_icl.support import files, limits, sharding
+from ppd_icl.support.arrays import named
 from ppd_icl.training import config as configs
 from ppd_icl.training import history, preemption
 from ppd_icl.training import step as steps
@@ -51,13 +52,6 @@ class Run:
 
 
 def _with_params(model: Model, params: Any) -> Model:
-    def named(tree: Any) -> dict[str, Any]:
-        pairs = jax.tree.leaves_with_path(tree)
-        return {
-            jax.tree_util.keystr(path, simple=True, separator="."): a
-            for path, a in pairs
-        }
-
     own, given = named(model.params), named(params)
     for name in sorted(own.keys() | given.keys()):
         shapes = [np.shape(d[name]) if name in d else "nothing" for d in (given, own)]

@@ -1,10 +1,9 @@
-"""A fit's parameters as arrays under their names, as a file stores them, and back."""
+"""A fit's parameters, from the named arrays that a file stores."""
 
 import types
 import typing
 from typing import Any, TypeVar
 
-import jax
 from numpy.typing import NDArray
 
 from ppd_icl.errors import expect
@@ -13,16 +12,8 @@ from ppd_icl.predictor.adaptive.settings import NAMES
 _Params = TypeVar("_Params")
 
 
-def named(params: object) -> dict[str, NDArray]:
-    """Each array under its path, such as `members.round.values.noise`."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): leaf
-        for path, leaf in jax.tree.leaves_with_path(params)
-    }
-
-
 def restored(kind: type[_Params], arrays: dict[str, NDArray]) -> _Params:
-    """The parameters of this class whose arrays `named` gave.
+    """The parameters of this class whose arrays `arrays.named` gave.
 
     The classes' annotations say how the arrays nest. A dictionary is by member.
     """
