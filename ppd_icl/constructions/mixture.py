@@ -16,7 +16,6 @@ So the weights are written for one of each, and `vmap` lays them side by side.
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -28,7 +27,7 @@ from jax import Array
 from ppd_icl.constructions import readout
 from ppd_icl.constructions.conjugate_gradient import step_layers
 from ppd_icl.constructions.record import Build, declare, solver_steps
-from ppd_icl.distributions import Mixture, mix
+from ppd_icl.distributions import Mixture, Normal, mix
 from ppd_icl.gp import error_bars
 from ppd_icl.kernels import GP
 from ppd_icl.tasks import Context
@@ -125,8 +124,7 @@ def heads(
     queries: Array,
     probes: Array | None = None,
     build: Build = mixture_head,
-    read: Callable[[GP, Output, Context], Any] = lambda gp, out, context: moments(out),
-) -> tuple[Array, Any]:
+) -> tuple[Array, Normal]:
     """Each setting's log marginal likelihood [H], up to a constant, and PPD [H, q].
 
     Args:
@@ -134,12 +132,11 @@ def heads(
       probes: [count, n] vectors with E zzᵀ = I. They are the same for every
         setting, so most of their noise cancels in the weights.
       build: makes one lane's weights.
-      read: what to return of a setting's forward pass, in place of its PPD.
     """
     chex.assert_rank(settings.noise, 1)
     probes = rademacher(len(context.y), PROBES) if probes is None else probes
 
-    def head(gp: GP) -> tuple[Array, Any]:
+    def head(gp: GP) -> tuple[Array, Normal]:
         rows, jacobian = error_bars.scaled(gp, context)
 
         def lane(probe: Array, shift: Array) -> Output:
@@ -149,7 +146,7 @@ def heads(
         out = jax.vmap(jax.vmap(lane, (None, 0)), (0, None))(probes, jnp.array(SHIFTS))
         log_det = out.readout["log_det"][..., 0].sum(1).mean()
         out = jax.tree.map(lambda lanes: lanes[0, 0], out)
-        return jacobian - (out.readout["fit"][0] + log_det) / 2, read(gp, out, rows)
+        return jacobian - (out.readout["fit"][0] + log_det) / 2, moments(out)
 
     return jax.lax.map(head, settings)
 

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
@@ -19,7 +18,7 @@ from ppd_icl.models.settings import Settings, Variables
 from ppd_icl.support import naming
 from ppd_icl.tasks import Context
 from ppd_icl.transformer.bin_head import bin_head
-from ppd_icl.transformer.finish import Finish, FormulaHead, MLPHead
+from ppd_icl.transformer.finish import Finish, MLPHead
 from ppd_icl.transformer.forward import forward
 from ppd_icl.transformer.trace import trace
 from ppd_icl.transformer.weights import Transformer, moments
@@ -28,13 +27,6 @@ from ppd_icl.transformer.weights import Transformer, moments
 def _has_free_readout(model: Variables, weights: Transformer) -> bool:
     """Otherwise τ is left as it is: a floor or a scale would undo its calibration."""
     return not (model.architecture.is_fixed or weights.is_readout_frozen)
-
-
-def _head(model: Variables, weights: Transformer) -> nn.Module | None:
-    if model.architecture.head == "mlp":
-        return MLPHead()
-    scaled = model.architecture.head == "formula" and _has_free_readout(model, weights)
-    return FormulaHead() if scaled else None
 
 
 def _finish(model: Variables, weights: Transformer) -> Finish | None:
@@ -82,12 +74,12 @@ class Explicit(Family):
 
     def init(self, model: Variables, key: Array) -> dict[str, Any]:
         params = parameterizations.init(self.construction, model, key)
-        if module := _head(
-            model, self.weights(dataclasses.replace(model, params=params))
-        ):
-            params["head"] = module.init(key, Normal(jnp.zeros(1), jnp.ones(1)))[
-                "params"
-            ]
+        weights = self.weights(dataclasses.replace(model, params=params))
+        if model.architecture.head == "mlp":
+            example = Normal(jnp.zeros(1), jnp.ones(1))
+            params["head"] = MLPHead().init(key, example)["params"]
+        elif model.architecture.head == "formula" and _has_free_readout(model, weights):
+            params["head"] = {"log_scale": jnp.zeros(2)}
         return params
 
     def apply(

@@ -57,9 +57,9 @@ def band(
     return figure
 
 
-def _against_observed(
-    ax: Any, observed: Any, summary: pd.DataFrame, target: object
-) -> None:
+def against_observed(
+    observed: Any, summary: pd.DataFrame, target: object, title: str, ax: Any
+) -> Figure:
     summary = some(summary.assign(observed=np.asarray(observed)))
     observed = summary.observed
     ax.vlines(
@@ -69,15 +69,8 @@ def _against_observed(
     ends = np.nanmin(observed), np.nanmax(observed)
     ax.plot(ends, ends, "k--", linewidth=1)
     ax.set(xlabel=f"observed {literal(target)}", ylabel=f"predicted {literal(target)}")
-    ax.legend(loc="upper left")
-
-
-def against_observed(
-    observed: Any, summary: pd.DataFrame, target: object, title: str, ax: Any = None
-) -> Figure:
-    ax = ax or panels(size=(5.5, 5))[1][0, 0]
-    _against_observed(ax, observed, summary, target)
     ax.set_title(title)
+    ax.legend(loc="upper left")
     return ax.figure
 
 
@@ -167,8 +160,7 @@ def calibration(
     )
     left.legend(loc="upper left")
     name, first = next(iter(models))
-    _against_observed(right, first.observed, first, target)
-    right.set_title(f"{name}, held out")
+    against_observed(first.observed, first, target, f"{name}, held out", right)
     first = some(first)
     _residuals(below[0], first["mean"], first, f"predicted {literal(target)}")
     _residuals_in_place(below[1], first, X, lonlat)

@@ -175,7 +175,7 @@ class Compiled:
         return self._embedded(*self._checked(x, y, queries))
 
     def _embedded(self, context: Context, queries: NDArray) -> dict[str, NDArray]:
-        z, allowed = self.module.layout.tokens(context, queries, np)
+        z, allowed = self.module.tokens(context, queries, np)
         mask = np.where(allowed, np.float32(0), np.finfo(np.float32).min)
         return {
             "inputs_embeds": z,

@@ -1,6 +1,6 @@
 """Llama's block as a Flax module, and how a table becomes its tokens."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import einops
 import flax.linen as nn
@@ -22,41 +22,6 @@ FIRST = 5
 NAMES = {name: f"self_attn.{name}_proj" for name in "qkvo"}
 NAMES |= {name: f"mlp.{name}_proj" for name in ("gate", "up", "down")}
 NAMES |= {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
-
-
-class TokenLayout(NamedTuple):
-    """A sequence is one sink, the rows, and its queries. The fields are a `Llama`'s."""
-
-    width: int
-    anchor: float
-    places: int
-    is_shared: bool
-
-    def tokens(self, context: Context, queries: Any, xp: Any = jnp) -> tuple[Any, Any]:
-        """[sequences, tokens, width], and who may attend to whom, [tokens, tokens]."""
-        (n, d), dtype = context.x.shape, queries.dtype
-        require(
-            FIRST + d + self.places <= self.width,
-            f"{d} features do not fit a width of {self.width}; use a wider module",
-        )
-
-        def embedded(kind: int, label: Any, *rest: Any) -> Any:
-            first = np.append(self.anchor, np.arange(3) == kind).astype(dtype)
-            z = xp.column_stack([xp.tile(first, (len(label), 1)), label, *rest])
-            return xp.pad(z.astype(dtype), ((0, 0), (0, self.width - z.shape[1])))
-
-        rows = embedded(1, context.y, context.x, np.eye(n, self.places))
-        start = xp.vstack([embedded(0, np.zeros(1)), rows])
-        own = embedded(2, np.ones(len(queries)), queries)
-        own = own[None] if self.is_shared else own[:, None]
-        z = xp.concatenate([xp.tile(start, (len(own), 1, 1)), own], 1)
-        real = np.ones(n, bool) if context.mask is None else context.mask
-        last = np.full(own.shape[1], not self.is_shared)
-        is_key, is_sink = (
-            xp.hstack([np.ones(1, bool), real, last]),
-            np.arange(z.shape[1]) == 0,
-        )
-        return z, xp.where(is_sink[:, None], is_sink[None], is_key[None])
 
 
 def _normalised(z: Array, gain: Array) -> Array:
@@ -97,9 +62,35 @@ class Llama(nn.Module):
     places: int = 0
     is_shared: bool = True
 
-    @property
-    def layout(self) -> TokenLayout:
-        return TokenLayout(self.width, self.anchor, self.places, self.is_shared)
+    @nn.nowrap
+    def tokens(self, context: Context, queries: Any, xp: Any = jnp) -> tuple[Any, Any]:
+        """The sequences of one sink, the rows and their queries; and the mask.
+
+        They are [sequences, tokens, width], and True where allowed, [tokens, tokens].
+        """
+        (n, d), dtype = context.x.shape, queries.dtype
+        require(
+            FIRST + d + self.places <= self.width,
+            f"{d} features do not fit a width of {self.width}; use a wider module",
+        )
+
+        def embedded(kind: int, label: Any, *rest: Any) -> Any:
+            first = np.append(self.anchor, np.arange(3) == kind).astype(dtype)
+            z = xp.column_stack([xp.tile(first, (len(label), 1)), label, *rest])
+            return xp.pad(z.astype(dtype), ((0, 0), (0, self.width - z.shape[1])))
+
+        rows = embedded(1, context.y, context.x, np.eye(n, self.places))
+        start = xp.vstack([embedded(0, np.zeros(1)), rows])
+        own = embedded(2, np.ones(len(queries)), queries)
+        own = own[None] if self.is_shared else own[:, None]
+        z = xp.concatenate([xp.tile(start, (len(own), 1, 1)), own], 1)
+        real = np.ones(n, bool) if context.mask is None else context.mask
+        last = np.full(own.shape[1], not self.is_shared)
+        is_key, is_sink = (
+            xp.hstack([np.ones(1, bool), real, last]),
+            np.arange(z.shape[1]) == 0,
+        )
+        return z, xp.where(is_sink[:, None], is_sink[None], is_key[None])
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -176,7 +167,7 @@ class Llama(nn.Module):
             not self.places or n <= self.places,
             f"this network has room for {self.places} rows, and gets {n}; use fewer",
         )
-        z, allowed = self.layout.tokens(context.cleaned(queries), queries)
+        z, allowed = self.tokens(context.cleaned(queries), queries)
         logits, stream, _ = jax.vmap(self.sequence, (0, None))(z, allowed)
         if not self.is_initializing():
             for tokens in einops.rearrange(

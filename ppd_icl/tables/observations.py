@@ -273,8 +273,8 @@ def read_training(
         does. Unless it is given, such a number far from all others is refused.
 
     Returns:
-      X, [n, features], and y, [n], indexed by line of the file. Several targets are a
-      DataFrame, [n, k].
+      X, [n, features], and y, [n], indexed by their place among the file's data rows,
+      from 0. Several targets are a DataFrame, [n, k].
     """
     given = path, target, features, decimal, encoding
     X, y, keywords, lines = _read(*given, {}, False, categorical, date_format, missing)

@@ -293,13 +293,6 @@ class Schema:
         table = pd.DataFrame({i: column(i, values) for i, values in enumerate(x.T)})
         return table.set_axis(list(names), axis=1)
 
-    def stored(self) -> dict[str, Any]:
-        return {"kinds": self.kinds, "levels": list(self.levels.items())}
-
-    @classmethod
-    def restored(cls, stored: dict[str, Any]) -> Self:
-        return cls(tuple(stored["kinds"]), {i: tuple(v) for i, v in stored["levels"]})
-
 
 class Features(NamedTuple):
     """A schema with names, or None for an array, and the places of any degrees."""
@@ -338,14 +331,17 @@ class Features(NamedTuple):
 
     def stored(self) -> dict[str, Any]:
         kept = {"feature_names": self.given_names, "lonlat_columns": self.lonlat}
-        return kept | self.schema.stored()
+        levels = list(self.schema.levels.items())
+        return kept | {"kinds": self.schema.kinds, "levels": levels}
 
     @classmethod
     def restored(cls, stored: dict[str, Any], count: int) -> Self:
         found = cls(count, stored["feature_names"], Schema((UNKNOWN,) * count), None)
         expect(found.given_names is None or len(found.given_names) == count)
         if "kinds" in stored:
-            schema, lonlat = Schema.restored(stored), stored["lonlat_columns"]
+            levels = {i: tuple(names) for i, names in stored["levels"]}
+            schema = Schema(tuple(stored["kinds"]), levels)
+            lonlat = stored["lonlat_columns"]
             kinds = dict(enumerate(schema.kinds))
             expect(len(kinds) in (0, count))
             expect(set(schema.kinds) <= {NUMBER, CATEGORY, UNKNOWN, *TIMES})

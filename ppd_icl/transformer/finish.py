@@ -21,18 +21,6 @@ def smooth_max(variance: Array, floor: Array | float, sharpness: float) -> Array
     return floor * (1 + jax.nn.softplus(sharpness * (variance / floor - 1)) / sharpness)
 
 
-class FormulaHead(nn.Module):
-    """ψ by its formula, with a learned scale on each of the two parts."""
-
-    @nn.compact
-    def __call__(self, normal: Normal) -> Normal:
-        scale = jnp.exp(self.param("log_scale", nn.initializers.zeros, (2,), float))
-        precision = 1 / normal.variance
-        return from_natural(
-            scale[0] * normal.mean * precision, -scale[1] * precision / 2
-        )
-
-
 class MLPHead(nn.Module):
     """ψ from a token-wise ReLU network, as in the paper's Theorem 4.1."""
 
@@ -56,7 +44,7 @@ class Finish:
 
     Attributes:
       floor, sharpness: of `smooth_max`, or None.
-      params: those of a `FormulaHead` or of an `MLPHead`, or none.
+      params: an `MLPHead`'s; or `log_scale`, which scales each part of ψ; or none.
     """
 
     floor: Any = None
@@ -73,5 +61,8 @@ class Finish:
             normal = Normal(normal.mean, variance)
         if not self.params:
             return normal
-        module = FormulaHead() if self.is_formula else MLPHead()
-        return cast(Normal, module.apply({"params": self.params}, normal))
+        if not self.is_formula:
+            return cast(Normal, MLPHead().apply({"params": self.params}, normal))
+        first, second = jnp.exp(self.params["log_scale"])
+        precision = 1 / normal.variance
+        return from_natural(first * normal.mean * precision, -second * precision / 2)

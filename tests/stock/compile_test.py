@@ -183,7 +183,7 @@ def test_inputs_that_it_cannot_read_are_refused_or_warned_of(compiled):
 def test_the_card_says_what_the_stream_holds(compiled):
     """The direction that it calls `mean` ends with the exact GP's mean."""
     [line] = [row for row in compiled.card.splitlines() if row.endswith("| `mean` |")]
-    z, allowed = compiled.module.layout.tokens(CONTEXT, QUERIES.astype("float32"))
+    z, allowed = compiled.module.tokens(CONTEXT, QUERIES.astype("float32"))
     run = jax.jit(lambda *a: compiled.module.apply(*a, method="sequence"))
     stream = run({"params": compiled.params}, z[0], allowed)[1]
     found = stream[-1, -3:, int(line.split("|")[1])]
