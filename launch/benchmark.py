@@ -11,8 +11,9 @@ import os
 import sys
 import tempfile
 
+from ppd_icl.launch.outputs import check_outputs
+
 from ppd_icl.launch import cli
-from ppd_icl.support import files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,12 +45,12 @@ class BenchmarkFlags(cli.OutputFlags):
 
 
 def command(flags: BenchmarkFlags) -> None:
-    files.check_outputs([flags.output])
+    check_outputs([flags.output])
     # An empty cache, so that the times of first runs include compilation.
     with tempfile.TemporaryDirectory() as cache:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
         from ppd_icl.experiments.benchmark import suites
-        from ppd_icl.tables import writing
+        from ppd_icl.launch import writing
 
         folders = flags.heaton_dir, flags.walker_dir, flags.jura_dir, flags.uci_dir
         table = suites.run(flags.suite, *folders, flags.workdir, flags.tables_dir)

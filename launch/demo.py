@@ -6,8 +6,9 @@ ppd-icl demo --plot=sacramento.png
 import dataclasses
 import sys
 
+from ppd_icl.launch.outputs import check_outputs
+
 from ppd_icl.launch import cli
-from ppd_icl.support import files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +17,7 @@ class DemoFlags(cli.Flags):
 
 
 def command(flags: DemoFlags) -> None:
-    files.check_outputs([flags.plot])
+    check_outputs([flags.plot])
     from ppd_icl.experiments import demo
     from ppd_icl.plots import canvas
 

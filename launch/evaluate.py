@@ -9,9 +9,10 @@ Writes a row for each n and metric, with its standard error over contexts.
 import dataclasses
 import sys
 
+from ppd_icl.launch.outputs import check_outputs
+
 from ppd_icl.errors import require, warn
 from ppd_icl.launch import cli, model_flags
-from ppd_icl.support import files
 
 _SHIFTS = {"prior", "inputs", "kernel", "lengthscale", "amplitude", "noise"}
 _SHIFTS |= {"likelihood", "df", "detection_limit"}
@@ -47,10 +48,10 @@ def command(flags: EvaluateFlags) -> None:
         not clashing, f"a checkpoint has its own {', '.join(clashing)}; leave that out"
     )
     require(flags.n, "n is empty; list context sizes, such as --n=64,128")
-    files.check_outputs([flags.output], [flags.checkpoint])
+    check_outputs([flags.output], [flags.checkpoint])
     from ppd_icl import configure, evaluate, load_model, untrained
     from ppd_icl.evaluation.scores import shifted
-    from ppd_icl.tables import writing
+    from ppd_icl.launch import writing
 
     if flags.checkpoint:
         model = load_model(flags.checkpoint, allow=flags.allow)

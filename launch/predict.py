@@ -20,9 +20,10 @@ import dataclasses
 import logging
 import sys
 
+from ppd_icl.launch.outputs import check_outputs
+
 from ppd_icl.errors import require
 from ppd_icl.launch import cli, table_flags
-from ppd_icl.support import files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,14 +75,13 @@ def command(flags: PredictFlags) -> None:
         "column's name",
     )
     outputs = [flags.output, flags.probabilities, flags.plot, flags.save, flags.explain]
-    files.check_outputs(
-        outputs, [flags.data, flags.queries, flags.model, flags.checkpoint]
-    )
+    check_outputs(outputs, [flags.data, flags.queries, flags.model, flags.checkpoint])
     import numpy as np
+    from ppd_icl.launch.query_file import QueryFile
     from sklearn.base import is_classifier
 
     from ppd_icl.launch import picture, reports
-    from ppd_icl.tables.queries import Grid, QueryFile
+    from ppd_icl.tables.queries import Grid
     from ppd_icl.tables.schema import Features, Schema
 
     written = flags.output, flags.probabilities, flags.explain, flags.plot

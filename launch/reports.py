@@ -10,15 +10,16 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 import tqdm
+from ppd_icl.launch.query_file import QueryFile
 
 from ppd_icl.errors import require, warn
-from ppd_icl.launch import picture
+from ppd_icl.launch import picture, writing
 from ppd_icl.predictor.joint import check_draws
 from ppd_icl.predictor.model import Spec, TableModel
 from ppd_icl.predictor.predictive import Predictive, warn_of
 from ppd_icl.support import files, limits
-from ppd_icl.tables import globe, writing
-from ppd_icl.tables.queries import Batch, Grid, QueryFile
+from ppd_icl.tables import globe
+from ppd_icl.tables.queries import Batch, Grid
 from ppd_icl.tables.table import COLUMNS
 from ppd_icl.validation.folds import check_seed
 

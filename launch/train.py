@@ -80,10 +80,10 @@ def command(flags: TrainFlags) -> None:
     import jax
 
     from ppd_icl import configure, save_model, train
+    from ppd_icl.launch import hosts
     from ppd_icl.plots import canvas, models
-    from ppd_icl.support import sharding
 
-    sharding.join_hosts(flags.coordinator, flags.processes, flags.process_id)
+    hosts.join(flags.coordinator, flags.processes, flags.process_id)
     config = configure(**flags.given(RunFlags))
     run = train(
         config,

@@ -13,9 +13,10 @@ Folds are random, unless --group, --blocks or --time says what to hold out.
 import dataclasses
 import sys
 
+from ppd_icl.launch.outputs import check_outputs
+
 from ppd_icl.errors import warn
 from ppd_icl.launch import cli, table_flags
-from ppd_icl.support import files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +40,13 @@ class ValidateFlags(cli.OutputFlags, table_flags.TableFlags):
 
 
 def command(flags: ValidateFlags) -> None:
-    files.check_outputs([flags.output, flags.plot], [flags.data, flags.checkpoint])
+    check_outputs([flags.output, flags.plot], [flags.data, flags.checkpoint])
     import numpy as np
     from sklearn.base import is_classifier
 
     from ppd_icl import cross_validate
+    from ppd_icl.launch import writing
     from ppd_icl.plots import canvas, predictions
-    from ppd_icl.tables import writing
     from ppd_icl.tables.schema import Features, Schema
 
     canvas.check_format(flags.plot)

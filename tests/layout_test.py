@@ -40,7 +40,10 @@ MODULES = {
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}
 }
 # The benchmark times these parts of the commands.
-MODULES |= {f"launch.{k}": ROOT / f"launch/{k}.py" for k in ("picture", "reports")}
+MODULES |= {
+    f"launch.{name}": ROOT / f"launch/{name}.py"
+    for name in ("picture", "query_file", "reports", "writing")
+}
 
 
 def imported(path):

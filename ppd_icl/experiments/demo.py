@@ -13,6 +13,9 @@ from ppd_icl.launch import reports
 from ppd_icl.plots.maps import maps
 from ppd_icl.tables.queries import Grid
 
+# The part of the map that the paper draws.
+WINDOW = {"longitude": (-121.53, -121.33), "latitude": (38.38, 38.69)}
+
 
 class Demo(NamedTuple):
     """`gaps` is transformer − exact for each cell, with the exact `sd`."""
@@ -23,7 +26,7 @@ class Demo(NamedTuple):
 
 
 def sacramento_grid() -> Grid:
-    return Grid(pd.DataFrame(datasets.SACRAMENTO_WINDOW), 100)
+    return Grid(pd.DataFrame(WINDOW), 100)
 
 
 def run() -> Demo:

@@ -32,6 +32,7 @@ from ppd_icl.experiments import (
     theory,
 )
 from ppd_icl.experiments.catalog import Preset
+from ppd_icl.experiments.walker import WALKER_HELP
 from ppd_icl.gp import oracle
 from ppd_icl.plots import canvas
 from ppd_icl.support import files
@@ -319,7 +320,7 @@ def reproduce(
         dict.fromkeys(each for name in names for each in groups.get(name, [name]))
     )
     if "15" in names and walker_dir is None:
-        logger.info(f"Figure 15 is skipped: {datasets.WALKER_HELP}")
+        logger.info(f"Figure 15 is skipped: {WALKER_HELP}")
         names = [name for name in names if name != "15"]
     output = files.at(output) if files.is_remote(output) else Path(output).resolve()
     recipes = PAPER | STUDIES

@@ -17,6 +17,7 @@ from ppd_icl.errors import PPDWarning
 from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.experiments import demo, jobs
 from ppd_icl.experiments.catalog import Preset
+from ppd_icl.experiments.walker import walker_sample, walker_truth
 from ppd_icl.plots.maps import maps
 from ppd_icl.support.files import PathLike
 from ppd_icl.tables.queries import Grid
@@ -31,7 +32,7 @@ N_MAX = {"sacramento": 552, "walker": 384}
 
 def walker_context(folder: PathLike) -> Table:
     """200 of the 470 samples, drawn with the generator and seed of the paper's code."""
-    X, y = datasets.walker_sample(folder)
+    X, y = walker_sample(folder)
     rows = np.sort(np.random.default_rng(3).choice(len(y), 200, replace=False))
     return X.iloc[rows], y.iloc[rows]
 
@@ -125,7 +126,7 @@ def sacramento(
 def walker(
     own: jobs.Sweep, output: Path, folder: PathLike, stride: int
 ) -> tuple[pd.DataFrame, Figure]:
-    data, (X, y) = walker_context(folder), datasets.walker_truth(folder)
+    data, (X, y) = walker_context(folder), walker_truth(folder)
 
     def score(estimator: PPDRegressor) -> pd.Series:
         cells = np.arange(0, len(y), stride)

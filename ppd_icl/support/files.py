@@ -6,7 +6,7 @@ import json
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -123,33 +123,6 @@ def copy_tree(source: Any, target: Any) -> None:
             copy_tree(path, target / path.name)
         else:
             (target / path.name).write_bytes(path.read_bytes())
-
-
-def check_outputs(
-    outputs: Sequence[PathLike | None], inputs: Sequence[PathLike | None] = ()
-) -> None:
-    """Refuses outputs that cannot be written or would replace another file in use."""
-    taken = [at(path) for path in inputs if path]
-    for path in (at(path) for path in outputs if path):
-        require(not path.is_dir(), f"{path} is a folder; give a file name")
-        if not is_remote(path):  # A bucket has no folders to create.
-            folder = path.resolve().parent
-            require(folder.is_dir(), f"the folder {folder} does not exist; create it")
-            require(
-                os.access(path if path.exists() else folder, os.W_OK),
-                f"{path} is not writable; choose another place",
-            )
-        require(
-            not any(_same(path, other) for other in taken),
-            f"{path} is also an input or another output; choose another name",
-        )
-        taken.append(path)
-
-
-def _same(a: Path, b: Path) -> bool:
-    if is_remote(a) or is_remote(b):
-        return str(a) == str(b)
-    return a.samefile(b) if a.exists() and b.exists() else a.resolve() == b.resolve()
 
 
 def check_version(stored: object, newest: int, path: PathLike) -> None:

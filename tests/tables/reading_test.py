@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+from ppd_icl.launch.query_file import QueryFile
 
 from ppd_icl import InputError, PPDWarning, read_training
-from ppd_icl.tables.queries import QueryFile
 
 CLEAN = "größe,site,y\n1.5,a,1200.5\n2.75,b,-3.25\n0.125,c,7\n"
 GERMAN = "größe;site;y\n1,5;a;1.200,5\n2,75;b;-3,25\n0,125;c;7\n"

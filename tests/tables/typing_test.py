@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from ppd_icl.launch.query_file import QueryFile
 
 from ppd_icl import (
     AdaptiveRegressor,
@@ -17,7 +18,6 @@ from ppd_icl import (
     read_observations,
     read_training,
 )
-from ppd_icl.tables.queries import QueryFile
 from ppd_icl.tables.schema import Schema
 
 GIVEN = {"lengthscale": 1.0, "amplitude": 1.0, "noise": 0.3}

@@ -18,7 +18,7 @@ from support import finish, hostname_is_loopback, oracle, slow, start
 import ppd_icl
 from ppd_icl import PPDWarning, configure, kernels, load_model
 from ppd_icl.evaluation import scores
-from ppd_icl.support import sharding
+from ppd_icl.launch import hosts
 from ppd_icl.training import checkpoints
 
 SETTINGS = {"d": 2, "depth": 3, "n_min": 12, "n_max": 16, "steps": 30, "queries": 4}
@@ -124,7 +124,7 @@ def test_slurm_keeps_its_bind_address(monkeypatch, is_slurm, bind):
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     if is_slurm:
         monkeypatch.setenv("SLURM_JOB_ID", "1")
-    sharding.join_hosts("node0:1", 2, 0)
+    hosts.join("node0:1", 2, 0)
     assert asked["coordinator_bind_address"] == bind
 
 

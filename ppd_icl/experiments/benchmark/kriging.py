@@ -14,10 +14,10 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
 from sklearn.model_selection import KFold
 
-from ppd_icl import datasets
 from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.experiments.benchmark import peers, timing
 from ppd_icl.experiments.benchmark.timing import Measurement
+from ppd_icl.experiments.walker import WALKER_HELP, walker_sample, walker_truth
 from ppd_icl.gp import exact
 from ppd_icl.support import sharding
 from ppd_icl.tables.observations import read_training
@@ -87,8 +87,8 @@ def _compared(work: str, answers: dict[Any, NDArray], y: Any) -> Iterator[Measur
 
 
 def _walker(folder: str) -> Iterator[Measurement]:
-    X, y = datasets.walker_sample(folder)
-    field, truth = datasets.walker_truth(folder)
+    X, y = walker_sample(folder)
+    field, truth = walker_truth(folder)
     yield from _same_variogram("Walker Lake", X, y, field[::37])
     yield from _compared("Walker Lake", _methods(X, y, field), truth)
 
@@ -154,7 +154,7 @@ def run(walker_dir: str | None, jura_dir: str | None) -> Iterator[Measurement]:
         yield from _mauna_loa()
     if peers.is_installed("pykrige"):
         for name, folder, work, cure in (
-            ("Walker Lake", walker_dir, _walker, datasets.WALKER_HELP),
+            ("Walker Lake", walker_dir, _walker, WALKER_HELP),
             ("Jura", jura_dir, _jura, JURA_HELP),
         ):
             if folder:

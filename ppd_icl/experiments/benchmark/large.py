@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 from scipy import stats
 from sklearn.neighbors import KNeighborsRegressor
 
-from ppd_icl import datasets
 from ppd_icl.errors import require
 from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.experiments.benchmark import peers, timing
 from ppd_icl.experiments.benchmark.timing import Measurement
+from ppd_icl.experiments.walker import WALKER_HELP, walker_sample, walker_truth
 from ppd_icl.launch import reports
+from ppd_icl.launch.query_file import QueryFile
 from ppd_icl.tables.observations import read_training
-from ppd_icl.tables.queries import QueryFile
 
 HEATON_HELP = (
     "write the satellite table of github.com/finnlindgren/heatoncomparison to "
@@ -97,7 +97,7 @@ def _beside(
 
 
 def _walker(folder: Path) -> Iterator[Measurement]:
-    (X, y), work = datasets.walker_truth(folder), "Walker Lake, 70,000 rows"
+    (X, y), work = walker_truth(folder), "Walker Lake, 70,000 rows"
     train, test = np.split(np.random.default_rng(0).permutation(len(y)), [70_000])
     rows, queries, truth = (X.iloc[train], y.iloc[train]), X.iloc[test], y.iloc[test]
     for kernel in ("matern12", "rbf"):
@@ -162,7 +162,7 @@ def _million(scratch: Path) -> Iterator[Measurement]:
 def check(heaton_dir: str | None, walker_dir: str | None) -> None:
     """Refuses a wrong folder before the minutes that come first."""
     if walker_dir:
-        datasets.walker_sample(walker_dir)
+        walker_sample(walker_dir)
     for name in ("heaton_train.csv", "heaton_test.csv") if heaton_dir else ():
         require(
             (Path(heaton_dir or "") / name).is_file(),
@@ -182,4 +182,4 @@ def run(
     if walker_dir:
         yield from timing.in_fresh_process(_walker, Path(walker_dir))
     else:
-        logger.info(f"Walker Lake is left out: {datasets.WALKER_HELP}")
+        logger.info(f"Walker Lake is left out: {WALKER_HELP}")
