@@ -11,9 +11,7 @@ import os
 import sys
 import tempfile
 
-from ppd_icl.launch.outputs import check_outputs
-
-from ppd_icl.launch import cli
+from ppd_icl.launch import cli, outputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +43,7 @@ class BenchmarkFlags(cli.OutputFlags):
 
 
 def command(flags: BenchmarkFlags) -> None:
-    check_outputs([flags.output])
+    outputs.check([flags.output])
     # An empty cache, so that the times of first runs include compilation.
     with tempfile.TemporaryDirectory() as cache:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache

@@ -6,9 +6,7 @@ ppd-icl demo --plot=sacramento.png
 import dataclasses
 import sys
 
-from ppd_icl.launch.outputs import check_outputs
-
-from ppd_icl.launch import cli
+from ppd_icl.launch import cli, outputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +15,7 @@ class DemoFlags(cli.Flags):
 
 
 def command(flags: DemoFlags) -> None:
-    check_outputs([flags.plot])
+    outputs.check([flags.plot])
     from ppd_icl.experiments import demo
     from ppd_icl.plots import canvas
 

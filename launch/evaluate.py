@@ -9,10 +9,8 @@ Writes a row for each n and metric, with its standard error over contexts.
 import dataclasses
 import sys
 
-from ppd_icl.launch.outputs import check_outputs
-
 from ppd_icl.errors import require, warn
-from ppd_icl.launch import cli, model_flags
+from ppd_icl.launch import cli, model_flags, outputs
 
 _SHIFTS = {"prior", "inputs", "kernel", "lengthscale", "amplitude", "noise"}
 _SHIFTS |= {"likelihood", "df", "detection_limit"}
@@ -48,7 +46,7 @@ def command(flags: EvaluateFlags) -> None:
         not clashing, f"a checkpoint has its own {', '.join(clashing)}; leave that out"
     )
     require(flags.n, "n is empty; list context sizes, such as --n=64,128")
-    check_outputs([flags.output], [flags.checkpoint])
+    outputs.check([flags.output], [flags.checkpoint])
     from ppd_icl import configure, evaluate, load_model, untrained
     from ppd_icl.evaluation.scores import shifted
     from ppd_icl.launch import writing

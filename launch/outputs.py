@@ -8,11 +8,14 @@ from ppd_icl.errors import require
 from ppd_icl.support.files import PathLike, at, is_remote
 
 
-def check_outputs(
+def check(
     outputs: Sequence[PathLike | None], inputs: Sequence[PathLike | None] = ()
 ) -> None:
     """Refuses outputs that cannot be written or would replace another file in use."""
     taken = [at(path) for path in inputs if path]
+    for run in [path for path in taken if path.is_dir()]:  # A trained model's workdir.
+        taken += [run / name for name in ("model.json", "metrics.csv", "loss.png")]
+        taken += run.glob("checkpoints/*/metadata/metadata")
     for path in (at(path) for path in outputs if path):
         require(not path.is_dir(), f"{path} is a folder; give a file name")
         if not is_remote(path):  # A bucket has no folders to create.

@@ -20,10 +20,8 @@ import dataclasses
 import logging
 import sys
 
-from ppd_icl.launch.outputs import check_outputs
-
 from ppd_icl.errors import require
-from ppd_icl.launch import cli, table_flags
+from ppd_icl.launch import cli, outputs, table_flags
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,13 +72,12 @@ def command(flags: PredictFlags) -> None:
         "a saved model brings its data; leave out --data, --target, --features and any "
         "column's name",
     )
-    outputs = [flags.output, flags.probabilities, flags.plot, flags.save, flags.explain]
-    check_outputs(outputs, [flags.data, flags.queries, flags.model, flags.checkpoint])
+    paths = [flags.output, flags.probabilities, flags.plot, flags.save, flags.explain]
+    outputs.check(paths, [flags.data, flags.queries, flags.model, flags.checkpoint])
     import numpy as np
-    from ppd_icl.launch.query_file import QueryFile
     from sklearn.base import is_classifier
 
-    from ppd_icl.launch import picture, reports
+    from ppd_icl.launch import picture, query_file, reports
     from ppd_icl.tables.queries import Grid
     from ppd_icl.tables.schema import Features, Schema
 
@@ -101,7 +98,7 @@ def command(flags: PredictFlags) -> None:
         y.ndim == 1 or not flags.plot,
         "--plot draws one target; leave it out, or give one --target",
     )
-    queries: Grid | QueryFile
+    queries: Grid | query_file.QueryFile
     if flags.queries is None:
         queries = Grid(
             X, flags.grid or 0, features.schema, (features.lonlat or [None])[0]
@@ -118,7 +115,9 @@ def command(flags: PredictFlags) -> None:
             flags.date_format,
             flags.missing,
         )
-        queries = QueryFile(flags.queries, list(X), target, *dialect, classes)
+        queries = query_file.QueryFile(
+            flags.queries, list(X), target, *dialect, classes
+        )
     if "exposure" in named and "exposure" not in queries.known:
         require(
             getattr(queries, "target", None) is None,

@@ -10,10 +10,9 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 import tqdm
-from ppd_icl.launch.query_file import QueryFile
 
 from ppd_icl.errors import require, warn
-from ppd_icl.launch import picture, writing
+from ppd_icl.launch import picture, query_file, writing
 from ppd_icl.predictor.joint import check_draws
 from ppd_icl.predictor.model import Spec, TableModel
 from ppd_icl.predictor.predictive import Predictive, warn_of
@@ -59,7 +58,7 @@ class Request:
 
             canvas.check_format(self.plot)
 
-    def check(self, spec: Spec, queries: QueryFile | Grid) -> None:
+    def check(self, spec: Spec, queries: query_file.QueryFile | Grid) -> None:
         """Refuses what a model of this spec cannot write. It needs no fit."""
         if self.draws:
             limits.check_joint(queries.count())
@@ -160,7 +159,10 @@ def _usable(model: TableModel, x: np.ndarray, usable: np.ndarray) -> np.ndarray:
 
 
 def _answers(
-    model: TableModel, queries: QueryFile | Grid, request: Request, progress: bool
+    model: TableModel,
+    queries: query_file.QueryFile | Grid,
+    request: Request,
+    progress: bool,
 ) -> Iterator[tuple[Batch, np.ndarray, Predictive, np.ndarray | None]]:
     """Each batch, which of its rows can be answered, their answers, and any draws."""
     bar = tqdm.tqdm(
@@ -201,7 +203,7 @@ def _placed(table: pd.DataFrame, usable: np.ndarray) -> pd.DataFrame:
 
 def write_predictions(
     model: TableModel,
-    queries: QueryFile | Grid,
+    queries: query_file.QueryFile | Grid,
     request: Request,
     progress: bool = False,
 ) -> None:

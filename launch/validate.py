@@ -13,10 +13,8 @@ Folds are random, unless --group, --blocks or --time says what to hold out.
 import dataclasses
 import sys
 
-from ppd_icl.launch.outputs import check_outputs
-
 from ppd_icl.errors import warn
-from ppd_icl.launch import cli, table_flags
+from ppd_icl.launch import cli, outputs, table_flags
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +38,7 @@ class ValidateFlags(cli.OutputFlags, table_flags.TableFlags):
 
 
 def command(flags: ValidateFlags) -> None:
-    check_outputs([flags.output, flags.plot], [flags.data, flags.checkpoint])
+    outputs.check([flags.output, flags.plot], [flags.data, flags.checkpoint])
     import numpy as np
     from sklearn.base import is_classifier
 

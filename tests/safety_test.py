@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import shutil
 import stat
 import sys
 
@@ -206,3 +207,15 @@ def test_a_long_fit_shows_a_bar_with_an_end_only_on_a_terminal(
 def test_the_datasets_are_an_attribute_of_the_package():
     code = "import ppd_icl; print(len(ppd_icl.datasets.sacramento()[1]))"
     assert int(finish(start("-c", code))) == len(ppd_icl.datasets.sacramento()[1])
+
+
+@pytest.mark.parametrize("name", ["model.json", "checkpoints/*/metadata/metadata"])
+def test_an_output_never_replaces_a_part_of_the_run_that_is_read(
+    tmp_path, refused, name
+):
+    run = shutil.copytree(ROOT / "tests/stored/run-v2", tmp_path / "run")
+    shutil.copy(ROOT / "tests/stored/model-v2.json", run / "model.json")
+    path = max(run.glob(name))
+    before = path.read_bytes()
+    assert "also an input" in refused(f"evaluate --checkpoint=run --output={path}")
+    assert path.read_bytes() == before

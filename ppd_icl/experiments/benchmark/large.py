@@ -21,8 +21,7 @@ from ppd_icl.estimators.regressor import PPDRegressor
 from ppd_icl.experiments.benchmark import peers, timing
 from ppd_icl.experiments.benchmark.timing import Measurement
 from ppd_icl.experiments.walker import WALKER_HELP, walker_sample, walker_truth
-from ppd_icl.launch import reports
-from ppd_icl.launch.query_file import QueryFile
+from ppd_icl.launch import query_file, reports
 from ppd_icl.tables.observations import read_training
 
 HEATON_HELP = (
@@ -138,7 +137,7 @@ def _file_to_file(data: Path, queries: Path, output: Path) -> tuple[float, float
         fitted = PPDRegressor(neighbors=64).fit(*read_training(data, "y"))
         request = reports.Request(output=output)
         reports.write_predictions(
-            fitted.model_, QueryFile(queries, ["a", "b"]), request
+            fitted.model_, query_file.QueryFile(queries, ["a", "b"]), request
         )
 
     return timing.once(work)[0], timing.peak_mib()
