@@ -20,12 +20,13 @@ from ppd_icl.launch import cli
 @dataclasses.dataclass(frozen=True)
 class WeightFlags(cli.Flags):
     construction: str = cli.flag(
-        "newton_schulz", "newton_schulz, richardson, momentum, or module:function."
+        "newton_schulz",
+        "newton_schulz, richardson, momentum, jacobi, or module:function.",
     )
     depth: int | None = cli.flag(
         None,
-        "Kernel-attention layers. By default enough for these rows: within 0.02 in TV "
-        "of the exact GP.",
+        "Kernel-attention layers. By default enough for the solver to converge on this "
+        "many rows.",
     )
     step: float | None = cli.flag(
         None, "A constant step for richardson or momentum, in place of the ν schedule."
@@ -33,11 +34,11 @@ class WeightFlags(cli.Flags):
     normalize: bool = cli.flag(
         True, "Normalised attention, for richardson or momentum."
     )
-    d: int = cli.flag(4, "The number of features. By default as many as lengthscales.")
+    d: int = cli.flag(4, "The number of features, unless each has its own lengthscale.")
     lengthscale: tuple[float, ...] = cli.flag("0.8", "One, or one for each feature.")
     amplitude: float = cli.flag(1.0, "The function's prior sd.")
     noise: float = cli.flag(
-        0.2, "The noise's sd: at least 0.1 amplitudes, or 0.02 for richardson."
+        0.2, "The noise's sd: at least 0.02 amplitudes, or 0.1 for newton_schulz."
     )
     bins: int = cli.flag(256, "The number of bins, which are the Llama's words.")
 

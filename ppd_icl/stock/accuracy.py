@@ -90,9 +90,12 @@ def _tv(p: NDArray, q: NDArray) -> float:
 
 
 def enough_depth(
-    build: Callable[[int], Transformer], gp: GP, rows: int, edges: NDArray, most: int
+    build: Callable[[int], Transformer], gp: GP, rows: int, edges: NDArray, layers: int
 ) -> int:
-    """The first depth of 32, 64, … at which `build`'s weights are near the exact GP."""
+    """The first depth of 32, 64, … at which `build`'s weights are near the exact GP.
+
+    The last that is tried is the greatest at which they have at most `layers` layers.
+    """
 
     def is_within(limit: float, weights: Transformer) -> bool:
         translation.check(weights)  # Or minutes could go on what cannot compile.
@@ -102,12 +105,12 @@ def enough_depth(
                 return False
         return True
 
-    depth = 32
-    while depth <= most:
+    few, more = build(32).num_layers, build(64).num_layers
+    most = 32 + 32 * (layers - few) // max(more - few, 1)
+    for depth in [*(2**k for k in range(5, (most - 1).bit_length())), most]:
         # Other tables may be harder than these, so keep a margin while there is room.
-        if is_within(TOLERANCE if 2 * depth > most else TOLERANCE / 2, build(depth)):
+        if is_within(TOLERANCE if depth == most else TOLERANCE / 2, build(depth)):
             return depth
-        depth *= 2
     raise InputError(
         f"no depth up to {most} brings these weights within {TOLERANCE} in TV of the "
         "exact GP; use fewer rows or a larger noise, or give a --depth to accept less"

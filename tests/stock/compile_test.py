@@ -26,7 +26,7 @@ from ppd_icl import (
     repeat,
     stock,
 )
-from ppd_icl.stock import bin_head, llama, translation
+from ppd_icl.stock import accuracy, bin_head, llama, translation
 from ppd_icl.transformer.finish import Finish
 
 PRIOR, CONTEXT, QUERIES = problem(n=12)
@@ -298,6 +298,20 @@ def test_a_depth_that_falls_short_is_warned_of_or_not_chosen(command, refused):
     assert "from the exact GP" in err and "a greater depth" in err
     line = "compile --construction=richardson --step=1e-4 --rows=8 --output=other"
     assert "no depth up to 512" in refused(line)
+
+
+@pytest.mark.slow
+def test_the_search_for_a_depth_ends_at_the_most_layers_that_compile():
+    """`momentum` has one more layer than its depth."""
+    gp, tried = GP(np.ones(1)), []
+
+    def build(depth):
+        tried.append(ppd_icl.momentum(gp, depth, step=1e-9))
+        return tried[-1]
+
+    with pytest.raises(InputError, match="no depth up to 127"):
+        accuracy.enough_depth(build, gp, 8, np.linspace(-4, 4, 33), 128)
+    assert tried[-1].num_layers == 128
 
 
 def test_rows_too_crowded_for_a_network_are_refused(compiled):
