@@ -12,6 +12,9 @@ from ppd_icl.plots.canvas import literal, on_axis, panels, some, tidy_ticks
 # More panels than these would be too small to read.
 MOST = 23
 
+# Many levels' names are slanted, and each ends at its own tick.
+_SLANTED = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+
 
 def _centres(sweep: pd.DataFrame) -> pd.DataFrame:
     """The mean, or each class's probability."""
@@ -31,7 +34,7 @@ def _effect(ax: Any, rows: pd.Series, sweep: pd.DataFrame) -> None:
         if has_band:
             ax.vlines(x, sweep.low, sweep.high, alpha=0.25, linewidth=8)
         names = [literal(level)[:16] for level in sweep["at"]]
-        ax.set_xticks(x, names, rotation=45 * (len(names) > 4), fontsize="small")
+        ax.set_xticks(x, names, fontsize="small", **_SLANTED if len(names) > 4 else {})
         ax.margins(x=0.15)
     else:
         if has_band:
@@ -39,6 +42,8 @@ def _effect(ax: Any, rows: pd.Series, sweep: pd.DataFrame) -> None:
         seen, below = on_axis(some(rows.dropna())), ax.get_xaxis_transform()
         ax.plot(seen, np.full(len(seen), 0.02), "k|", alpha=0.2, transform=below)
         tidy_ticks(ax)
+        if pd.api.types.is_numeric_dtype(rows):  # Long numbers would run together.
+            ax.locator_params("x", nbins=4)
     ax.set_xlabel(literal(rows.name))
 
 

@@ -69,6 +69,7 @@ def against_observed(
     ends = np.nanmin(observed), np.nanmax(observed)
     ax.plot(ends, ends, "k--", linewidth=1)
     ax.set(xlabel=f"observed {literal(target)}", ylabel=f"predicted {literal(target)}")
+    ax.locator_params("x", nbins=4)  # Long numbers would run together.
     ax.set_title(title)
     ax.legend(loc="upper left")
     return ax.figure

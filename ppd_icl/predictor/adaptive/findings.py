@@ -38,16 +38,22 @@ def coverage(found: Histogram, y: np.ndarray) -> float:
     return np.mean((found.quantile(0.05) <= y) & (y <= found.quantile(0.95)))
 
 
+def _rounded(value: float, digits: int) -> str:
+    """To this many significant digits, with no exponent on a price or a count."""
+    return f"{float(f'{value:.{digits}g}'):.12g}"
+
+
 def _transform(bend: float, y: np.ndarray) -> str:
     """The transform in words. A bend makes it log(y + c), or else −log(c − y)."""
     if abs(bend) < _STRAIGHT:
         return "modelled on its own scale"
     gap = np.ptp(y) / np.expm1(abs(bend))
     if bend < 0:
-        return f"skewed to the left, and modelled as −log({y.max() + gap:.4g} − y)"
+        limit = _rounded(y.max() + gap, 4)
+        return f"skewed to the left, and modelled as −log({limit} − y)"
     if y.min() > 0 and 0.75 < bend / np.log(y.max() / y.min()) < 1.25:
         return "modelled on nearly a log scale"
-    shift = f"{'+' if gap > y.min() else '−'} {abs(gap - y.min()):.4g}"
+    shift = f"{'+' if gap > y.min() else '−'} {_rounded(abs(gap - y.min()), 4)}"
     return f"skewed to the right, and modelled as log(y {shift})"
 
 
@@ -93,12 +99,12 @@ def of_numbers(
     Args:
       found, y: the distributions of rows that were left out, and their labels.
     """
-    low, high = np.quantile(found.sd, [0.1, 0.9])
+    low, high = (_rounded(sd, 3) for sd in np.quantile(found.sd, [0.1, 0.9]))
     held = f"the 90% intervals hold {coverage(found, y):.0%} of {len(y):,} rows"
     return [
         _model(ensemble.params, encoder, table),
         f"target: {_target(encoder.rows, ensemble.warp.bend)}",
-        f"predictive sd: from {low:.3g} to {high:.3g} over the middle 80% of the rows",
+        f"predictive sd: from {low} to {high} over the middle 80% of the rows",
         f"leave-one-out: {held}{_copies(encoder)}",
     ]
 
