@@ -6,9 +6,15 @@ QUICK := pytest -q -n 2 --dist=loadfile -m "not slow"
 
 .PHONY: demo test test-newest test-slow docs notebooks dist
 
+# First the paper's maps. Then the command for a table of your own, on a table of ours.
 demo: .venv/.base
 	mkdir -p out
 	$(BIN)/ppd-icl demo --plot=out/sacramento.png
+	$(BIN)/ppd-icl predict --data=ppd_icl/data/homes.csv --target=price \
+	    --queries=ppd_icl/data/new_homes.csv --output=out/prices.csv --plot=out/prices.png
+	@$(BIN)/python -c 'import pandas; homes = pandas.read_csv("out/prices.csv", nrows=8); \
+	    print(homes[["city", "sqft", "price", "q0.05", "q0.5", "q0.95"]].convert_dtypes())'
+	@echo "All the intervals are in out/prices.csv, and their picture is out/prices.png."
 
 test: .venv/.dev
 	$(BIN)/ruff check .

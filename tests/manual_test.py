@@ -56,6 +56,7 @@ def programs(language):
 @pytest.mark.slow
 @pytest.mark.parametrize("code", programs("python"))
 def test_python_examples(code, tmp_path):
+    shutil.copytree(ROOT / "ppd_icl/data", tmp_path / "ppd_icl/data")
     assert finish(start("-c", code, cwd=tmp_path))
 
 

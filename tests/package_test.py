@@ -1,10 +1,12 @@
 """The built package works away from the checkout."""
 
+import io
 import os
 import shutil
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 from support import ROOT
 
@@ -39,5 +41,11 @@ def test_a_wheel_built_from_the_sdist_has_the_command_the_data_and_the_weights(
         sys.executable, "-c", "import ppd_icl; print(ppd_icl.__file__)", **away
     )
     assert "10,000 certified" in run(site / "bin/ppd-icl", "demo", **away)
+    data = site / "ppd_icl/data"
+    tables = f"--data={data}/homes.csv", f"--queries={data}/new_homes.csv"
+    written = run(site / "bin/ppd-icl", "predict", *tables, "--target=price", **away)
+    homes = pd.read_csv(io.StringIO(written))
+    assert len(homes) == 100
+    assert 0.8 <= homes.price.between(homes["q0.05"], homes["q0.95"]).mean() <= 0.98
     evaluate = ["evaluate", "--checkpoint=rbf-d4-L4-n128", "--n=64", "--contexts=2"]
     assert "log_binned_tv" in run(site / "bin/ppd-icl", *evaluate, **away)
