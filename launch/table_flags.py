@@ -168,7 +168,7 @@ class EstimatorFlags(cli.Flags):
     max_fit_rows: int = cli.flag(
         1500,
         "The most rows whose joint likelihood the fit works out. Further rows enter by "
-        "the chain rule.",
+        "Vecchia's approximation.",
     )
 
 

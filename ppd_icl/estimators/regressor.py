@@ -65,7 +65,7 @@ class PPDRegressor(Arguments, MultiOutputMixin, Regressor[PlainModel]):
       mixture_lengthscales, mixture_noises: the mixture's grid. By default it is
         laid around the fitted values.
       max_fit_rows: the most rows whose joint likelihood the fit works out. Further
-        rows enter by the chain rule, or, with no closed form, are left out of the fit.
+        rows enter by Vecchia's approximation, or, with no closed form, are left out.
       likelihood: `normal`, `bernoulli`, `poisson`, `negative_binomial`, `student_t`, a
         `Likelihood`, or a JAX function `log_density(y, f)`. The function is then the
         log of the odds, or of the rate; the amplitude and the prior mean refer to it.

@@ -40,7 +40,7 @@ _SAMPLE, _CONTENDERS = 256, 3
 # on to the second. One that lags by the third is given up.
 _ROUGH, _FINE, _HOPELESS = 0.05, 2e-4, 20
 
-# The chain rule is searched on this many terms, each given this many earlier rows.
+# Vecchia's approximation is searched on this many terms, each given this many rows.
 TERMS, EARLIER = 4096, 20
 
 # So few leave the place on a ridge to chance, so the last steps take up to this many.
@@ -269,7 +269,7 @@ def searching(
     """A search, with its threads and its progress bar.
 
     Args:
-      head: under the chain rule, how many rows enter jointly.
+      head: under Vecchia's approximation, how many rows enter jointly.
     """
     is_small = (rows if head is None else head) <= _ONE_THREAD_ROWS
     with (

@@ -213,7 +213,7 @@ def test_a_large_table_is_fitted_on_a_stated_sample_and_predicted_from_every_row
     y = np.sin(2 * x[:, 0]) + np.cos(x[:, 1]) + 0.2 * RNG.standard_normal(100)
     with caplog.at_level("INFO", "ppd_icl"):
         fitted = PPDRegressor(max_fit_rows=40, prior_mean=0.0, exact=True).fit(x, y)
-    assert "by the chain rule, on all 100 rows" in caplog.text
+    assert "by Vecchia's approximation, on all 100 rows" in caplog.text
     truth = oracle(
         GP(fitted.lengthscale_, fitted.amplitude_, fitted.noise_),
         Context(x, y),

@@ -230,7 +230,7 @@ def _under_normal_noise(
             return Shrunk(ClosedForm(rows), *prior)
 
         return maximize.jointly(space, rows, objective, flat, mesh, warm)
-    logger.info(f"fitting hyperparameters by the chain rule, on all {n:,} rows")
+    logger.info(f"fitting by Vecchia's approximation, on all {n:,} rows")
     # Queries that see only neighbours are best served by terms that do too.
     head *= not spec.neighbors
     return maximize.by_chain_rule(space, rows, head, sd, mesh, warm)
