@@ -88,9 +88,9 @@ class Adaptive(OneModel[AdaptiveModel]):
     def members_(self) -> pd.DataFrame:
         """A row for each member, with its `weight`.
 
-        A regressor's all share the `bend` of the labels' transform, which is 0 for
-        none, and the `tail`, from 0 for a nearly normal one to 1 for Student's t with 3
-        degrees of freedom.
+        In a regressor, all members share two more values. `bend` is the strength of
+        the labels' transform, or 0 for none. `tail` runs from 0 for nearly normal tails
+        to 1 for those of Student's t with 3 degrees of freedom.
         """
         check_is_fitted(self)
         return self.model_.members
@@ -132,17 +132,17 @@ class AdaptiveRegressor(Adaptive, Regressor[AdaptiveModel]):
     """A predictive distribution whose spread and shape follow the table.
 
     It averages four Gaussian processes, fits the size of their leave-one-out residuals,
-    and takes the distribution's shape from attention to rows with like predictions. So
-    it finds skew, heavy tails, ties, limits and several peaks. The features may hold
-    dates, categories and missing cells. A date brings its seasons. No answer is
-    certified, since no exact GP is its aim.
+    and takes the distribution's shape from attention to rows with similar predictions.
+    So it finds skew, heavy tails, ties, limits and several peaks. The features may hold
+    dates, categories and missing cells. Dates add yearly, weekly and daily cycles. No
+    prediction is certified, since the model approximates no single GP.
 
     Args:
       bins: also give the probabilities of this many bins.
       bin_range: (low, high). By default the labels' range, and as much on each side.
       neighbors: each query attends to this many nearest rows only. By default it
-        attends to all. Of over 4,096 it attends to a block of nearby rows, or to 64
-        if there are at most three features.
+        attends to all. Above 4,096 rows it attends to a block of nearby ones; or to 64,
+        with at most three features or over about 200,000 rows.
       random_state: a seed, a `numpy.random.RandomState`, or None. It sets the draws of
         hyperparameters and of missing cells.
 
@@ -186,7 +186,7 @@ class AdaptiveRegressor(Adaptive, Regressor[AdaptiveModel]):
 
     @property
     def posterior_(self) -> TablePosterior:
-        """The fitted model as a JAX function, which `jit`, `vmap` and `grad` can pass.
+        """The fitted model as a JAX function, for use under `jit`, `vmap` and `grad`.
 
         It takes features [q, d] as `X_train_` has them, with no number missing. It
         gives a distribution with `mean`, `sd`, `variance`, `quantile`, `cdf`,

@@ -35,8 +35,8 @@ class PPDClassifier(Classifier):
 
     Attributes:
       classes_: the labels, sorted.
-      estimators_: a fitted `PPDRegressor` for each class; of two, for the second only.
-        They have the hyperparameters, and say whether the sites converged.
+      estimators_: a fitted `PPDRegressor` for each class, which has its
+        hyperparameters. With two classes there is only one, for the second.
     """
 
     kernel: str | Kernel = "rbf"

@@ -35,15 +35,16 @@ class PPDRegressor(Arguments, MultiOutputMixin, Regressor[PlainModel]):
         function; or sums and products of names, such as `linear+periodic(time)*rbf`.
       lengthscale: one number, or one for each feature. For dates it is in days.
       amplitude: the function's prior sd.
-      noise: the noise's sd, Student-t's scale, or the negative binomial's 1/√size.
+      noise: the noise's sd, Student-t's scale, or the negative binomial's √dispersion.
         Give 0 for a function with no noise. It is then held at 10⁻⁴ amplitudes, unless
         each row has an error bar.
-      prior_mean: of the function. By default the target's average, or else fitted.
-        `estimated` is ordinary kriging: the sd includes the doubt about the mean.
+      prior_mean: of the function. By default it is the target's average under normal
+        noise, and is fitted otherwise. `estimated` is ordinary kriging, in which the sd
+        includes the mean's uncertainty.
       construction: `auto`, `newton_schulz`, `conjugate_gradient`, `momentum`,
         `richardson`, `jacobi`, `mixture`, `expectation_propagation`, `empirical_bayes`,
         or a function `(gp, depth) -> Transformer`. `auto` chooses between the first
-        two, and takes the second at a given depth or with neighbours. Where there is no
+        two, and takes the second if you give `depth` or `neighbors`. Where there is no
         closed form it takes `expectation_propagation`. Under `empirical_bayes` no fit
         runs, since the layers find the hyperparameters. A subclass of `Solver` may
         stand here too.
@@ -67,8 +68,8 @@ class PPDRegressor(Arguments, MultiOutputMixin, Regressor[PlainModel]):
       max_fit_rows: the most rows whose joint likelihood the fit works out. Further
         rows enter by Vecchia's approximation, or, with no closed form, are left out.
       likelihood: `normal`, `bernoulli`, `poisson`, `negative_binomial`, `student_t`, a
-        `Likelihood`, or a JAX function `log_density(y, f)`. The function is then the
-        log of the odds, or of the rate; the amplitude and the prior mean refer to it.
+        `Likelihood`, or a JAX function `log_density(y, f)`. For classes f is the log
+        odds, and for counts the log rate; the amplitude and the prior mean refer to f.
       df: Student-t's degrees of freedom. By default 4.
       neighbors: each query attends to this many nearest rows only. By default it
         attends to all, or to 64 if there are too many.
@@ -330,7 +331,7 @@ class PPDRegressor(Arguments, MultiOutputMixin, Regressor[PlainModel]):
 
         Returns:
           The columns `observed`, `fitted` (the function's mean there) and `weight`, the
-          least weight first. The index is y's, or the rows' places.
+          least weight first. The index is y's, or row positions.
         """
         check_is_fitted(self)
         return sensitivity.discounted(self.model_.row_weights(), below)

@@ -75,13 +75,13 @@ class Predictive:
       log: whether the model has the log transform.
       answered: False where there is no answer, and every summary is NaN.
       error: a bound on `mean`'s error in sd, and on the variance's relative error.
-      certified: the answer is within tolerance of the exact GP's, and any bins hold it.
-        This does not say that a GP suits the data; `cross_validate` tests that.
+      certified: the answer is within tolerance of the exact GP's, and at most 1% lies
+        outside any bins. `cross_validate` tests whether that GP suits the data.
       depth: kernel-attention layers used; 0 for the closed form.
       layers: all layers used.
       converged: with neighbours, no closed form or `empirical_bayes`, nothing is
         certified, and `error` is infinite. This then says that the solver finished, or
-        the fit in the layers. Otherwise None.
+        that the fit in the layers converged. Otherwise None.
       binned: the bins, where they are not the `distribution` itself.
       beyond: the query lies far outside the rows, and the model has no trend; or None.
     """
@@ -141,8 +141,8 @@ class Predictive:
     def mean(self) -> NDArray:
         """The mean. Under the log transform it is E y, and not exp(E log y).
 
-        With Student-t noise too, that is infinite. The mean and the sd are then those
-        of the central 99% of the distribution.
+        With both that transform and Student-t noise it is infinite. The mean and the sd
+        are then those of the central 99% of the distribution.
         """
         return self._shown(_mean(self.distribution, self.log))
 
@@ -174,7 +174,7 @@ class Predictive:
         return self._get("cdf", self._inner(y))
 
     def exceeds(self, y: ArrayLike) -> NDArray:
-        """P(Y > y), which keeps its digits in the upper tail.
+        """P(Y > y), which stays accurate in the upper tail.
 
         Args:
           y: in the target's units: one number, or one for each query.
@@ -182,7 +182,7 @@ class Predictive:
         return self._get("survival", self._inner(y))
 
     def log_density(self, y: ArrayLike) -> NDArray:
-        """The natural log of the density at y, or of a count's probability.
+        """The natural log of the density at y, or of the probability of a point mass.
 
         Args:
           y: in the target's units: one number, or one for each query.
@@ -205,7 +205,7 @@ class Predictive:
         return 2 * np.mean([miss * (p - (miss < 0)) for miss, p in misses], 0)
 
     def sample(self, count: int, seed: int = 0) -> NDArray:
-        """Draws, [count, q]. Queries are drawn apart; `sample_y` draws them jointly.
+        """Draws, [count, q]. They are independent; `sample_y` gives joint ones.
 
         Args:
           count: how many to draw for each query.
