@@ -56,7 +56,8 @@ def programs(language):
 @pytest.mark.slow
 @pytest.mark.parametrize("code", programs("python"))
 def test_python_examples(code, tmp_path):
-    shutil.copytree(ROOT / "ppd_icl/data", tmp_path / "ppd_icl/data")
+    for path in ROOT.glob("ppd_icl/data/*homes.csv"):  # The guide's shell copies them.
+        shutil.copy(path, tmp_path)
     assert finish(start("-c", code, cwd=tmp_path))
 
 
