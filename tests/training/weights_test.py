@@ -13,6 +13,7 @@ from support import ROOT, problem
 
 import ppd_icl
 from ppd_icl import Head, InputError, Layer, PPDWarning, configure, load_model
+from ppd_icl.evaluation import probes
 from ppd_icl.models.model import predict
 from ppd_icl.transformer import literal
 
@@ -113,7 +114,7 @@ def test_a_probe_finds_newton_schulzs_own_iterates():
     config = configure(**SMALL, construction="momentum", parameterization="fixed")
     model = ppd_icl.untrained(config)
     task = model.architecture.tasks.sample(jax.random.key(0), 12, 3)
-    found = ppd_icl.evaluation.probes.iterates(model, task, 9, "ns", "newton_schulz")
+    found = probes.iterates(model, task, 9, "ns", "newton_schulz")
     errors = [abs(found[f"ns iterate {t}"] - task.truth.mean).max() for t in (1, 9)]
     assert errors[0] > 0.01 and errors[1] < 1e-4
     table = ppd_icl.probe(model, 12, 2, 64, targets=["momentum", "newton_schulz"])
