@@ -1,4 +1,4 @@
-"""Whether a command may write its files, which it asks before it does any work."""
+"""The check of a command's output paths, which runs before it does any work."""
 
 import os
 from collections.abc import Sequence
@@ -7,15 +7,17 @@ from pathlib import Path
 from ppd_icl.errors import require
 from ppd_icl.support.files import PathLike, at, is_remote
 
+# What `train` keeps in a workdir. An output may stand beside these, but not in them.
+_WORKDIR = "checkpoints", "model.json", "metrics.csv", "loss.png"
+
 
 def check(
     outputs: Sequence[PathLike | None], inputs: Sequence[PathLike | None] = ()
 ) -> None:
     """Refuses outputs that cannot be written or would replace another file in use."""
-    taken = [at(path) for path in inputs if path]
-    for run in [path for path in taken if path.is_dir()]:  # A trained model's workdir.
-        taken += [run / name for name in ("model.json", "metrics.csv", "loss.png")]
-        taken += run.glob("checkpoints/*/metadata/metadata")
+    taken = []
+    for path in (at(path) for path in inputs if path):
+        taken += [path / name for name in _WORKDIR] if path.is_dir() else [path]
     for path in (at(path) for path in outputs if path):
         require(not path.is_dir(), f"{path} is a folder; give a file name")
         if not is_remote(path):  # A bucket has no folders to create.
@@ -25,8 +27,14 @@ def check(
                 os.access(path if path.exists() else folder, os.W_OK),
                 f"{path} is not writable; choose another place",
             )
+        above = (
+            filter(is_remote, path.parents)
+            if is_remote(path)
+            else path.resolve().parents
+        )
+        places = path, *above
         require(
-            not any(_same(path, other) for other in taken),
+            not any(_same(place, other) for place in places for other in taken),
             f"{path} is also an input or another output; choose another name",
         )
         taken.append(path)

@@ -18,7 +18,7 @@ import ppd_icl
 from ppd_icl import InputError, PPDClassifier, PPDRegressor
 from ppd_icl.experiments.benchmark import uci
 from ppd_icl.fit import maximize
-from ppd_icl.launch import cli
+from ppd_icl.launch import cli, outputs
 from ppd_icl.support import files, limits
 
 GIVEN = "--lengthscale=1 --amplitude=1 --noise=0.3"
@@ -209,7 +209,10 @@ def test_the_datasets_are_an_attribute_of_the_package():
     assert int(finish(start("-c", code))) == len(ppd_icl.datasets.sacramento()[1])
 
 
-@pytest.mark.parametrize("name", ["model.json", "checkpoints/*/metadata/metadata"])
+@pytest.mark.parametrize(
+    "name",
+    ["model.json", "checkpoints/*/metadata/metadata", "checkpoints/*/state/_METADATA"],
+)
 def test_an_output_never_replaces_a_part_of_the_run_that_is_read(
     tmp_path, refused, name
 ):
@@ -219,3 +222,4 @@ def test_an_output_never_replaces_a_part_of_the_run_that_is_read(
     before = path.read_bytes()
     assert "also an input" in refused(f"evaluate --checkpoint=run --output={path}")
     assert path.read_bytes() == before
+    outputs.check([run / "scores.csv"], [run])  # A new file may stand beside them.
