@@ -118,4 +118,6 @@ class Histogram:
         error = abs(y - nearest) + self._per_width(within)
         rank = 2 * self.masses.cumsum(1) - self.masses - 1
         own = self.masses * self._per_width(self._widths**2 - step) / 6
-        return (self.masses * (error - rank * (self._middles - y) - own)).sum(1)
+        # The ranks average to 0, so any centre will do. This one is near y, and finite.
+        offsets = self._middles - xp.clip(y, low[:, :1], high[:, -1:])
+        return (self.masses * (error - rank * offsets - own)).sum(1)

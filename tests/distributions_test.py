@@ -123,3 +123,8 @@ def test_a_mixtures_quantile_has_the_slopes_of_scipys(level):
     np.testing.assert_allclose(jax.grad(ours)(p), slopes, rtol=1e-4, atol=1e-6)
     ends = CASES["mixture"][0].quantile
     assert (ends(0.0), ends(1.0)) == (-np.inf, np.inf)
+
+
+@pytest.mark.parametrize("y", [-np.inf, np.inf])
+def test_the_crps_of_bins_is_infinite_at_an_infinite_label(y):
+    assert CASES["binned"][0].crps(y) == np.inf
