@@ -246,18 +246,22 @@ class Encoder:
         return self._copies[0]
 
     @functools.cached_property
+    def _distinct(self) -> tuple[NDArray, NDArray, float]:
+        return self.x[self.places], self.y[self.places], self._copies[1]
+
+    @functools.cached_property
     def _plain(self) -> Tokenizer:
-        return _features(self.x[self.places], self.categories, self.seasons, self.unit)
+        return _features(self._distinct[0], self.categories, self.seasons, self.unit)
 
     @functools.cached_property
     def _filler(self) -> Filler:
-        z = self._plain.standard(self.x[self.places])
+        z = self._plain.standard(self._distinct[0])
         return Filler.of(z, np.random.default_rng(self.seed))
 
     @functools.cached_property
     def features(self) -> Tokenizer:
         """The pure half, which a JAX function can hold."""
-        y, chance = self.y[self.places], self._copies[1]
+        _, y, chance = self._distinct
         if not chance:
             return self._plain
         keys = self._plain.key(self.rows.views)
@@ -299,7 +303,7 @@ class Encoder:
     @functools.cached_property
     def rows(self) -> Rows:
         """The tokens of the table's own rows, less any copies."""
-        x, y, own = self.x[self.places], self.y[self.places], self._plain
+        (x, y, _), own = self._distinct, self._plain
         views, doubts = [], []
         for batch in np.split(x, range(_BATCH, len(x), _BATCH)):
             ways = self._ways(batch)
