@@ -64,9 +64,10 @@ class Llama(nn.Module):
 
     @nn.nowrap
     def tokens(self, context: Context, queries: Any, xp: Any = jnp) -> tuple[Any, Any]:
-        """The sequences of one sink, the rows and their queries; and the mask.
+        """A table as this network's input embeddings and attention mask.
 
-        They are [sequences, tokens, width], and True where allowed, [tokens, tokens].
+        The embeddings are [sequences, tokens, width]. A sequence has a sink, the rows,
+        and its queries. The mask, [tokens, tokens], is True where attention is allowed.
         """
         (n, d), dtype = context.x.shape, queries.dtype
         require(

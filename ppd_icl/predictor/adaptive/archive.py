@@ -13,7 +13,7 @@ _Params = TypeVar("_Params")
 
 
 def restored(kind: type[_Params], arrays: dict[str, NDArray]) -> _Params:
-    """The parameters of this class whose arrays `arrays.named` gave.
+    """An instance of `kind`, from its arrays as `support.arrays.named` lists them.
 
     The classes' annotations say how the arrays nest. A dictionary is by member.
     """

@@ -39,7 +39,7 @@ def coverage(found: Histogram, y: np.ndarray) -> float:
 
 
 def _rounded(value: float, digits: int) -> str:
-    """To this many significant digits, with no exponent on a price or a count."""
+    """A number as text, to this many significant digits: 44600, and not 4.46e+04."""
     return f"{float(f'{value:.{digits}g}'):.12g}"
 
 
